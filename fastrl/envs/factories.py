@@ -1,0 +1,121 @@
+"""Finds the function that makes one Gymnasium environment, importing the user's module."""
+
+import functools
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.wrappers import TimeLimit
+
+from fastrl.envs.names import EnvName
+from fastrl.errors import UsageError, unknown_name
+
+GymEnv: TypeAlias = gymnasium.Env[Any, Any]
+Factory: TypeAlias = Callable[[], GymEnv]
+
+
+def find_factory(
+    source: EnvName | Callable[..., GymEnv],
+    options: Mapping[str, Any],
+    max_episode_steps: int | None,
+) -> Factory:
+    """A function of no arguments, which can be sent to a worker process."""
+    if isinstance(source, EnvName):
+        module = _import(source.module) if source.module else None
+        if source.kind == "gym":
+            return _registered_factory(source.target, options, max_episode_steps)
+        source = _function_in(module, source.target)
+    _check_options(source, options)
+    return functools.partial(_call_factory, source, dict(options), max_episode_steps)
+
+
+def cannot_start(what: str, error: Exception) -> UsageError:
+    """Says why, with a traceback only if the fault may lie in the user's own code."""
+    if isinstance(error, UsageError):
+        return error
+    if isinstance(error, ImportError | gymnasium.error.Error):
+        return UsageError(f"{what}: {error}")
+    return UsageError(f"{what}:\n{user_traceback(error)}")
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from below our own frames, which tell the user nothing."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__package__") in (__package__, "importlib"):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _registered_factory(
+    env_id: str, options: Mapping[str, Any], max_episode_steps: int | None
+) -> Factory:
+    if env_id not in gymnasium.registry:
+        raise unknown_name("Gymnasium environment", env_id, gymnasium.registry)
+    if "max_episode_steps" in options:
+        raise UsageError(
+            "max_episode_steps cannot be an environment option: use --max-episode-steps"
+        )
+    # The registry's entry stands in for the id, which a worker's registry may not have.
+    entry = gymnasium.registry[env_id]
+    try:
+        creator: Any = entry.entry_point
+        creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    except Exception as error:
+        raise cannot_start(f"cannot load {env_id}", error) from error
+    _check_options(creator, options)
+    keywords = {"max_episode_steps": max_episode_steps, "disable_env_checker": True, **options}
+    return functools.partial(gymnasium.make, entry, **keywords)
+
+
+def _call_factory(
+    factory: Callable[..., GymEnv], options: Mapping[str, Any], max_episode_steps: int | None
+) -> GymEnv:
+    env = factory(**options)
+    if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
+        raise UsageError(f"the factory must return one gymnasium.Env, not {type(env).__name__}")
+    return TimeLimit(env, max_episode_steps) if max_episode_steps else env
+
+
+def _import(name: str) -> ModuleType:
+    # A console script, unlike `python -m`, starts without the working directory on its path.
+    if (directory := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, directory)
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and (name.endswith(".py") or "/" in name):
+            raise UsageError(
+                f"{name!r} is a file; name the module as `import` would, such as my_envs.maze"
+            ) from error
+        raise cannot_start(f"cannot import {name!r}", error) from error
+
+
+def _function_in(owner: Any, dotted_name: str) -> Callable[..., GymEnv]:
+    for name in dotted_name.split("."):
+        if not hasattr(owner, name):
+            known = (n for n in dir(owner) if n[0] != "_" and callable(getattr(owner, n, None)))
+            raise unknown_name("factory", name, known)
+        owner = getattr(owner, name)
+    if not callable(owner):
+        raise UsageError(f"{dotted_name} must be a function that returns a new gymnasium.Env")
+    return owner
+
+
+def _check_options(creator: Any, options: Mapping[str, Any]) -> None:
+    try:
+        parameters = inspect.signature(creator).parameters.values()
+    except (TypeError, ValueError):  # Native code need not have a signature.
+        return
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+        known = [parameter.name for parameter in parameters]
+        for key in options:
+            if key not in known:
+                raise unknown_name("environment option", key, known)

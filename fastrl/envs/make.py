@@ -1,0 +1,93 @@
+"""Builds a batch of environments from a name or a factory."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from fastrl.envs.batch import Envs
+from fastrl.envs.factories import find_factory
+from fastrl.envs.gym_group import GymGroup
+from fastrl.envs.names import EnvName, EnvSource, canonical_name, parse_name
+from fastrl.envs.simulator import Simulator
+from fastrl.envs.workers import WorkerGroups
+from fastrl.errors import UsageError
+
+LARGEST_COUNT = 2**30  # EnvPool counts in int32, and adds to what it is given.
+
+
+def make_envs(
+    source: EnvSource,
+    *,
+    num_envs: int,
+    seed: int,
+    threads: int = 1,
+    workers: int = 0,
+    options: Mapping[str, Any] = MappingProxyType({}),
+    max_episode_steps: int | None = None,
+    history: int = 1,
+    info_keys: Sequence[str] = (),
+    evaluation: bool = False,
+) -> Envs:
+    """`num_envs` copies of one environment, each with its own seed.
+
+    `threads` is the most that EnvPool may use, and `workers` the most processes to spread
+    Gymnasium environments over; neither changes what happens in them. `options` go to the
+    environment's constructor. `evaluation` turns off Atari's episodic life and reward clipping.
+    """
+    _require_counts(1, num_envs=num_envs, threads=threads, history=history)
+    _require_counts(0, workers=workers)
+    if max_episode_steps is not None:
+        _require_counts(1, max_episode_steps=max_episode_steps)
+        max_episode_steps = int(max_episode_steps)
+    name = canonical_name(source)
+    parsed = parse_name(source) if isinstance(source, str) else source
+    seeds = env_seeds(seed, num_envs)
+    info_keys = tuple(info_keys)
+
+    simulator: Simulator
+    if isinstance(parsed, EnvName) and parsed.kind == "envpool":
+        from fastrl.envs.pool import PoolSimulator  # Imports EnvPool.
+
+        if workers:
+            raise UsageError(
+                f"{name} runs on EnvPool's threads, and --env-workers is for Gymnasium "
+                f"environments; leave it out, or name Gymnasium's own version as gym:{name}"
+            )
+        simulator = PoolSimulator(
+            name,
+            seeds=seeds,
+            threads=threads,
+            options=options,
+            max_episode_steps=max_episode_steps,
+            history=history,
+            info_keys=info_keys,
+            evaluation=evaluation,
+        )
+    else:
+        factory = find_factory(parsed, options, max_episode_steps)
+        if workers:
+            simulator = WorkerGroups(
+                factory, name=name, seeds=seeds, info_keys=info_keys, workers=min(workers, num_envs)
+            )
+        else:
+            simulator = GymGroup(factory, name=name, seeds=seeds, info_keys=info_keys)
+    return Envs(simulator, name=name, num_envs=num_envs, history=history, info_keys=info_keys)
+
+
+def env_seeds(seed: int, count: int) -> list[int]:
+    """Distinct int32 seeds. With the usual `seed + i`, runs 0 and 1 would share all but one."""
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise UsageError(f"seed must be a whole number, 0 or more; got {seed!r}")
+    start, stride = np.random.SeedSequence(seed).generate_state(2).tolist()
+    return [(start + env * (stride | 1)) % 2**31 for env in range(count)]  # Odd: no repeats.
+
+
+def _require_counts(least: int, **counts: object) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, numbers.Integral) or not least <= int(count) <= LARGEST_COUNT:
+            raise UsageError(
+                f"{name} must be a whole number from {least} to {LARGEST_COUNT}; got {count!r}"
+            )

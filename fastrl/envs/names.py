@@ -1,0 +1,72 @@
+"""What an environment's name stands for. Nothing here imports or calls the user's code."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import gymnasium
+
+from fastrl.errors import UsageError, unknown_name
+
+EnvSource: TypeAlias = str | Callable[..., gymnasium.Env[Any, Any]]
+
+
+class EnvName(NamedTuple):
+    """A name taken apart: `target` is an id or a factory, and `module` is imported to find it."""
+
+    kind: Literal["envpool", "gym", "py"]
+    module: str | None
+    target: str
+
+
+def list_envs() -> dict[str, list[str]]:
+    """The ids that each library knows."""
+    return {"envpool": sorted(_envpool_ids()), "gymnasium": sorted(gymnasium.registry)}
+
+
+def canonical_name(source: EnvSource) -> str:
+    """The name under which a run records its environment."""
+    if isinstance(source, str):
+        parse_name(source)
+        return source
+    if not callable(source):
+        raise UsageError(
+            "the environment must be an id, or a function that returns a new gymnasium.Env; "
+            f"got an instance of {type(source).__name__}"
+        )
+    while isinstance(source, functools.partial):
+        source = source.func
+    named = source if hasattr(source, "__qualname__") else type(source)
+    return f"py:{named.__module__}:{named.__qualname__}"
+
+
+def runs_user_code(name: str) -> bool:
+    """Whether making this environment imports or calls something that the name chooses."""
+    return ":" in name.removeprefix("gym:")
+
+
+def parse_name(name: str) -> EnvName:
+    """Takes a name apart, and checks that an id which needs no import exists."""
+    match name.split(":"):
+        case [env_id] if env_id in _envpool_ids():
+            return EnvName("envpool", None, env_id)
+        case [env_id] | ["gym", env_id] if env_id in gymnasium.registry:
+            return EnvName("gym", None, env_id)
+        case [env_id]:
+            raise unknown_name("environment", env_id, [*_envpool_ids(), *gymnasium.registry])
+        case ["gym", env_id]:
+            raise unknown_name("Gymnasium environment", env_id, gymnasium.registry)
+        case ["py", module, factory] if module and factory:
+            return EnvName("py", module, factory)
+        case ["gym", module, env_id] | [module, env_id] if module not in ("", "py") and env_id:
+            return EnvName("gym", module, env_id)
+    raise UsageError(
+        f"cannot read {name!r} as an environment; "
+        "write ID, gym:ID, gym:module:ID or py:module:factory"
+    )
+
+
+def _envpool_ids() -> list[str]:
+    import envpool  # Takes over a second, which runs on Gymnasium need not pay.
+
+    return envpool.list_all_envs()

@@ -1,0 +1,132 @@
+"""Turns Gymnasium spaces, which EnvPool uses too, into specs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastrl.errors import UsageError
+from fastrl.spec import MASK_KEY, SOLE_KEY, BoxActions, DiscreteActions, EnvSpec, FieldSpec
+
+Path: TypeAlias = tuple[Any, ...]  # The keys and indices that lead to one array of an observation.
+
+MIN_IMAGE_SIDE = 36  # The Nature CNN has no output for anything smaller.
+MAX_INTEGER_CHOICES = 10_000  # An integer Box gets a logit for each of its values.
+
+
+def describe(observation_space: Space[Any], action_space: Space[Any]) -> EnvSpec:
+    """The spec of one environment, as yet without a mask or a history."""
+    paths = field_paths(observation_space)
+    leaves = dict(_leaves(observation_space))
+    return EnvSpec(
+        fields={key: describe_field(key, leaves[path]) for key, path in paths.items()},
+        actions=_describe_actions(action_space),
+        is_dict=isinstance(observation_space, spaces.Dict | spaces.Tuple),
+    )
+
+
+def field_paths(space: Space[Any]) -> dict[str, Path]:
+    """Where each field lies in an observation. The action mask is no field."""
+    paths: dict[str, Path] = {}
+    for path, _ in _leaves(space):
+        key = ".".join(map(str, path)) if path else SOLE_KEY
+        if key in paths:
+            raise UsageError(f"two parts of the observation are both called {key!r}; rename one")
+        if path[:1] != (MASK_KEY,):
+            paths[key] = path
+    if not paths:
+        raise UsageError(f"the observation space {space} holds nothing to learn from")
+    return paths
+
+
+def holds_mask(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+
+def with_mask(spec: EnvSpec, mask_size: int) -> EnvSpec:
+    """The spec of the same environment, once it is known to give masks of this size."""
+    actions = spec.actions
+    if isinstance(actions, BoxActions):
+        raise UsageError(
+            f"the observation has an {MASK_KEY!r}, but continuous actions cannot be masked; "
+            "rename that key to have it observed"
+        )
+    if mask_size != sum(actions.sizes):
+        is_joint = mask_size == math.prod(actions.sizes)
+        raise UsageError(
+            f"the action mask has {mask_size} entries, but choices of sizes {actions.sizes} need "
+            f"{sum(actions.sizes)}, one for each value of each choice"
+            + ("; to mask combinations, join the choices into one Discrete" if is_joint else "")
+        )
+    return replace(spec, actions=replace(actions, masked=True))
+
+
+def describe_field(key: str, space: Space[Any]) -> FieldSpec:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes, starts = _choices(space)
+        return FieldSpec(
+            kind="category", shape=space.shape or (), dtype="int64", sizes=sizes, starts=starts
+        )
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        raise UsageError(
+            f"observation {key!r} is a {type(space).__name__} space, which is not supported; wrap "
+            "the environment to give Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
+        )
+    shape, dtype = tuple(map(int, space.shape)), np.dtype(space.dtype).name
+    if dtype == "uint8" and len(shape) in (2, 3):
+        channels_last = len(shape) == 3 and shape[2] < shape[0]
+        if min(shape[:2] if channels_last else shape[-2:]) >= MIN_IMAGE_SIDE:
+            return FieldSpec(kind="image", shape=shape, dtype=dtype, channels_last=channels_last)
+    return FieldSpec(kind="vector", shape=shape, dtype=dtype)
+
+
+def _describe_actions(space: Space[Any]) -> DiscreteActions | BoxActions:
+    if not isinstance(
+        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    ):
+        raise UsageError(
+            f"the action space is a {type(space).__name__}, which is not supported; wrap the "
+            "environment to accept Box, Discrete, MultiDiscrete or MultiBinary"
+        )
+    shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
+    if 0 in shape:
+        raise UsageError(f"the action space {space} is empty")
+    if isinstance(space, spaces.Box) and dtype.kind == "f":
+        low, high = (tuple(map(float, bound.flat)) for bound in (space.low, space.high))
+        return BoxActions(shape=shape, dtype=dtype.name, low=low, high=high)
+    sizes, starts = _choices(space)
+    if isinstance(space, spaces.Box) and max(sizes) > MAX_INTEGER_CHOICES:
+        raise UsageError(
+            f"the action space {space} has more than {MAX_INTEGER_CHOICES} integers to choose "
+            "from; narrow it, or make it a Box of floats"
+        )
+    return DiscreteActions(shape=shape, dtype=dtype.name, sizes=sizes, starts=starts)
+
+
+def _choices(
+    space: spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box,
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """For each element of a space of integers, how many values it has and the first of them."""
+    if isinstance(space, spaces.Discrete):
+        return (int(space.n),), (int(space.start),)
+    if isinstance(space, spaces.MultiDiscrete):
+        return tuple(map(int, space.nvec.flat)), tuple(map(int, space.start.flat))
+    if isinstance(space, spaces.MultiBinary):
+        return (2,) * math.prod(space.shape), (0,) * math.prod(space.shape)
+    starts = tuple(map(int, space.low.flat))
+    ends = (int(high) + 1 for high in space.high.flat)
+    return tuple(end - start for start, end in zip(starts, ends, strict=True)), starts
+
+
+def _leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
+    if isinstance(space, spaces.Dict):
+        for key, part in space.spaces.items():
+            yield from _leaves(part, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from _leaves(part, (*path, index))
+    else:
+        yield path, space
