@@ -67,6 +67,13 @@ class BoxActions:
     def width(self) -> int:
         return len(self.low)
 
+    def to_env(self, values: Array) -> Array:
+        """[N, width] -> [N, *shape], within the bounds, as the environment accepts them."""
+        actions = np.clip(values, self.low, self.high)
+        if np.dtype(self.dtype).kind != "f":
+            actions = actions.round()
+        return actions.astype(self.dtype).reshape(len(values), *self.shape)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSpec:

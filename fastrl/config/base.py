@@ -1,0 +1,124 @@
+"""The settings that every algorithm has, and those of a separately tuned critic."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from fastrl.config.optimizer import LearningRateSchedule, OptimizerConfig, OptimizerKind
+from fastrl.config.settings import setting, settings_of
+from fastrl.errors import UsageError
+
+Activation: TypeAlias = Literal["tanh", "relu", "elu"]
+CompileMode: TypeAlias = Literal["auto", "aot", "jit", "off"]
+
+MAX_STEPS = 10**15
+MAX_SEED = 10**15
+MAX_EPISODES = 10**6
+MAX_LAYERS = 64
+MAX_WIDTH = 65_536
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    steps: int = setting(
+        1_000_000, "Transitions to train on, over all envs.", low=1, high=MAX_STEPS
+    )
+    seed: int = setting(0, "Every random stream derives from it.", low=0, high=MAX_SEED)
+
+    num_envs: int = setting(8, "Environments stepped together.", low=1, high=65_536)
+    env_option: dict[str, Any] = setting({}, "Passed to the environment when it is made.")
+    max_episode_steps: int | None = setting(
+        None, "Time limit of an episode; none keeps the env's own.", low=1, high=2**31 - 1
+    )
+    history: int = setting(1, "Show the policy the last k observations.", low=1, high=256)
+    env_workers: int = setting(
+        0, "Processes for Gymnasium envs; 0 steps them in this one.", low=0, high=1024
+    )
+
+    hidden: tuple[int, ...] = setting((64, 64), "Hidden layer widths.", low=1, high=MAX_WIDTH)
+    activation: Activation = setting("tanh", "Of the hidden layers.")
+    normalize_obs: bool = setting(False, "Standardise vector observations by running statistics.")
+
+    gamma: float = setting(0.99, "Discount factor.", low=0, high=1)
+    optimizer: OptimizerKind = setting("adam", "The rule that applies gradients.")
+    lr: float = setting(3e-4, "Learning rate.", low=0)
+    lr_schedule: LearningRateSchedule = setting(
+        "constant", "linear and cosine end at 0; adaptive (PPO) follows desired_kl."
+    )
+    optimizer_eps: float = setting(1e-8, "Added to Adam's and RMSprop's divisor.", above=0)
+    momentum: float = setting(0.0, "Of SGD and RMSprop.", low=0, high=1)
+    weight_decay: float = setting(0.0, "L2 penalty; decoupled with adamw.", low=0)
+    max_grad_norm: float | None = setting(None, "Clip the gradient's norm to this.", above=0)
+
+    device: Literal["auto", "cpu"] = setting("auto", "Where the learner runs.")
+    threads: int | None = setting(
+        None, "For torch and EnvPool; none chooses by the size of the work.", low=1, high=1024
+    )
+    precision: Literal["fp32"] = setting("fp32", "Of the networks' arithmetic.")
+    compile: CompileMode = setting("auto", "auto is aot, or off where that is not possible.")
+    collect: Literal["sync"] = setting("sync", "sync steps all environments together.")
+
+    eval_every: int | None = setting(
+        None, "Steps between evaluations; none is a tenth of the run, 0 never.", low=0
+    )
+    eval_episodes: int = setting(20, "Episodes in each evaluation.", low=1, high=MAX_EPISODES)
+    checkpoint_every: int | None = setting(
+        None, "Steps between checkpoints; none is a tenth of the run, 0 only at its end.", low=0
+    )
+    log_every: int | None = setting(
+        None, "Steps between metric rows; none is 1% of the run, at most 50,000.", low=1
+    )
+    log_info: tuple[str, ...] = setting((), "Keys of the env's info whose means are logged.")
+
+    adapts_lr: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for name, declared in settings_of(type(self)).items():
+            object.__setattr__(self, name, declared.convert(getattr(self, name)))
+        if len(self.hidden) > MAX_LAYERS:
+            raise UsageError(f"hidden has {len(self.hidden)} layers; the limit is {MAX_LAYERS}")
+        if not self.adapts_lr and any(each.schedule == "adaptive" for each in self.optimizers):
+            raise UsageError("only ppo has the adaptive schedule; use constant, linear or cosine")
+
+    @property
+    def rows_per_update(self) -> int:
+        """The samples in one gradient step."""
+        raise NotImplementedError
+
+    @property
+    def main_optimizer(self) -> OptimizerConfig:
+        return OptimizerConfig(
+            kind=self.optimizer,
+            lr=self.lr,
+            schedule=self.lr_schedule,
+            eps=self.optimizer_eps,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            max_grad_norm=self.max_grad_norm,
+        )
+
+    @property
+    def optimizers(self) -> list[OptimizerConfig]:
+        return [self.main_optimizer]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriticConfig(RunConfig):
+    critic_optimizer: OptimizerKind | None = setting(None, "The critic's own optimizer.")
+    critic_lr: float | None = setting(None, "The critic's own lr.", low=0)
+    critic_lr_schedule: LearningRateSchedule | None = setting(None, "The critic's own lr_schedule.")
+    critic_weight_decay: float | None = setting(None, "The critic's own weight_decay.", low=0)
+    critic_max_grad_norm: float | None = setting(None, "The critic's own max_grad_norm.", above=0)
+
+    @property
+    def optimizers(self) -> list[OptimizerConfig]:
+        """The main one, then the critic's if any of its settings is given."""
+        own: dict[str, Any] = {
+            "kind": self.critic_optimizer,
+            "lr": self.critic_lr,
+            "schedule": self.critic_lr_schedule,
+            "weight_decay": self.critic_weight_decay,
+            "max_grad_norm": self.critic_max_grad_norm,
+        }
+        given = {name: value for name, value in own.items() if value is not None}
+        main = self.main_optimizer
+        return [main, replace(main, **given)] if given else [main]

@@ -1,0 +1,62 @@
+"""Settings of the algorithms that learn from their latest rollout."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fastrl.config.base import CriticConfig
+from fastrl.config.optimizer import OptimizerKind, Schedule
+from fastrl.config.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(CriticConfig):
+    horizon: int = setting(128, "Steps per environment between updates.", low=1, high=10**7)
+    gae_lambda: float = setting(0.95, "Bias against variance of advantages.", low=0, high=1)
+    entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", low=0)
+    value_coef: float = setting(0.5, "Weight of the value loss.", low=0)
+    normalize_advantage: bool = setting(True, "Standardise advantages in each minibatch.")
+    normalize_reward: bool = setting(False, "Divide rewards by the return's running deviation.")
+    normalize_value: bool = setting(False, "Let the critic learn standardised returns.")
+    shared_trunk: bool = setting(False, "Actor and critic share all but their last layer.")
+    initial_log_std: float = setting(
+        0.0, "Of continuous actions, whose range counts as -1 to 1.", low=-20, high=20
+    )
+
+    optimizer_eps: float = 1e-5
+    max_grad_norm: float | None = 0.5
+
+    @property
+    def rows_per_update(self) -> int:
+        return self.horizon * self.num_envs
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(OnPolicyConfig):
+    """Proximal policy optimisation."""
+
+    minibatch_size: int = setting(256, "The most samples in one gradient step.", low=1)
+    epochs: int = setting(10, "Passes over each rollout.", low=1, high=10_000)
+    clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    clip_schedule: Schedule = setting("constant", "linear and cosine end at 0.")
+    value_clip: float | None = setting(None, "How far a value may move in one update.", above=0)
+    target_kl: float | None = setting(None, "End an update after an epoch above this KL.", above=0)
+    desired_kl: float = setting(0.01, "The KL that the adaptive lr_schedule aims at.", above=0)
+
+    adapts_lr: ClassVar[bool] = True
+
+    @property
+    def rows_per_update(self) -> int:
+        total = self.horizon * self.num_envs
+        return math.ceil(total / math.ceil(total / self.minibatch_size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2CConfig(OnPolicyConfig):
+    """Synchronous advantage actor-critic."""
+
+    horizon: int = 5
+    gae_lambda: float = 1.0
+    normalize_advantage: bool = False
+    optimizer: OptimizerKind = "rmsprop"
+    lr: float = 7e-4

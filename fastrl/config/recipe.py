@@ -1,0 +1,136 @@
+"""All that defines a run: layering it from presets, a file and keywords, and writing it out."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fastrl.config.base import RunConfig
+from fastrl.config.registry import Algorithm, find_algorithm
+from fastrl.config.settings import NONE, settings_of
+from fastrl.errors import UsageError, unknown_name
+
+FORMAT = 1
+MAX_FILE_BYTES = 1 << 20
+_PRESET_CHOICES = ("auto", "none")
+_HEADER_KEYS = ("format", "algo", "env", "encoder", "preset", "unsaved_env_options")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    algorithm: Algorithm
+    env: str
+    config: RunConfig
+    encoder: str | None = None  # Only its name: a file never causes an import.
+
+    def to_toml(self) -> str:
+        """Complete, so that it repeats the run even after presets or defaults change."""
+        values = {name: getattr(self.config, name) for name in settings_of(type(self.config))}
+        options = values.pop("env_option")
+        saved = {name: value for name, value in options.items() if _fits_toml(value)}
+        header = {"format": FORMAT, "algo": self.algorithm.name, "env": self.env, "preset": "none"}
+        if self.encoder:
+            header["encoder"] = self.encoder
+        if unsaved := [name for name in options if name not in saved]:
+            header["unsaved_env_options"] = unsaved
+        values = {name: NONE if value is None else value for name, value in values.items()}
+        return tomli_w.dumps({**header, **values, "env_option": saved})
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """A TOML file's settings, and what it says about the run that they are for."""
+
+    path: Path | None
+    settings: dict[str, Any]
+    algo: str | None = None
+    env: str | None = None
+    encoder: str | None = None
+    preset: str = "auto"
+    unsaved_env_options: tuple[str, ...] = ()
+
+
+NO_FILE = ConfigFile(None, {})
+
+
+def read_config_file(path: Path) -> ConfigFile:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is larger than the {MAX_FILE_BYTES:,} bytes of any config")
+        entries = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+
+    settings = {key.replace("-", "_"): value for key, value in entries.items()}
+    if len(settings) < len(entries):
+        raise UsageError(f"{path} gives a setting twice, once with - and once with _")
+    if (stored_format := settings.pop("format", FORMAT)) != FORMAT:
+        raise UsageError(f"{path} has format {stored_format!r}; this fastrl reads format {FORMAT}")
+    header = {key: settings.pop(key) for key in _HEADER_KEYS if key in settings}
+    unsaved = header.pop("unsaved_env_options", [])
+    if not isinstance(unsaved, list):
+        raise UsageError(f"unsaved_env_options in {path} must be a list, not {unsaved!r}")
+    for key, value in header.items():
+        if not isinstance(value, str):
+            raise UsageError(f"{key} in {path} must be text, not {value!r}")
+    return ConfigFile(path, settings, **header, unsaved_env_options=tuple(map(str, unsaved)))
+
+
+def preset_for(algo: str, env: str, family: str | None) -> dict[str, Any]:
+    """The shipped settings for the environment's family, overlaid with its own."""
+    source = resources.files("fastrl.config") / "presets" / f"{algo}.toml"
+    tables = tomllib.loads(source.read_text("utf-8")) if source.is_file() else {}
+    return {**tables.get(family or "", {}), **tables.get(env.removeprefix("gym:"), {})}
+
+
+def layer_config(
+    algo: str,
+    env: str,
+    *,
+    family: str | None = None,
+    preset: str | None = None,
+    file: ConfigFile = NO_FILE,
+    keywords: Mapping[str, Any],
+) -> RunConfig:
+    """Defaults, then the environment's preset, then the file, then the keywords."""
+    config_type = find_algorithm(algo).config
+    declared = settings_of(config_type)
+    preset = file.preset if preset is None else preset
+    if preset not in _PRESET_CHOICES:
+        raise unknown_name("preset", str(preset), _PRESET_CHOICES)
+    shipped = preset_for(algo, env, family) if preset == "auto" else {}
+
+    values: dict[str, Any] = {"env_option": {}}
+    for layer, source in ((shipped, None), (file.settings, file.path), (keywords, None)):
+        try:
+            for name, given in layer.items():
+                if name not in declared:
+                    raise unknown_name(f"{algo} setting", name, declared)
+                value = declared[name].convert(given)
+                values[name] = values[name] | value if name == "env_option" else value
+        except UsageError as error:
+            raise UsageError(f"{source}: {error}" if source else str(error)) from None
+    if missing := [name for name in file.unsaved_env_options if name not in values["env_option"]]:
+        raise UsageError(
+            f"{file.path} could not hold the env option {', '.join(missing)}; "
+            "give it again with --env-option or env_option="
+        )
+    return config_type(**values)
+
+
+def _fits_toml(value: object) -> bool:
+    try:
+        tomli_w.dumps({"value": value})
+    except TypeError:
+        return False
+    return True

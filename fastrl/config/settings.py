@@ -1,0 +1,110 @@
+"""How a setting is declared, and how a value that someone typed becomes one of its type."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from fastrl.errors import UsageError, unknown_name
+
+T = TypeVar("T")
+
+NONE = "none"  # TOML has no null.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    help: str = ""
+    low: float = -math.inf
+    high: float = math.inf
+    above: float = -math.inf
+
+
+def setting(default: T, help: str, **bounds: float) -> T:
+    """A dataclass field with its help text and bounds: `low`, `high`, or exclusively `above`."""
+    metadata = {"rule": Rule(help=help, **bounds)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    type: Any
+    default: Any
+    rule: Rule
+
+    def convert(self, value: object) -> Any:
+        return self._convert(value, self.type)
+
+    def _convert(self, value: Any, hint: Any) -> Any:
+        origin, arguments = get_origin(hint), get_args(hint)
+        if NoneType in arguments:
+            if value is None or (isinstance(value, str) and value.casefold() == NONE):
+                return None
+            return self._convert(value, arguments[0])
+        if origin is Literal:
+            if not isinstance(value, str) or value not in arguments:
+                raise unknown_name(self.name, str(value), arguments)
+            return value
+        if origin is tuple:
+            items = value if isinstance(value, list | tuple | np.ndarray) else [value]
+            return tuple(self._convert(item, arguments[0]) for item in items)
+        if origin is dict:
+            if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+                raise self._error("a table of names and values", value)
+            return dict(value)
+        if hint in (int, float):
+            return self._number(value, hint)
+        if not isinstance(value, hint):
+            raise self._error({bool: "true or false", str: "text"}.get(hint, str(hint)), value)
+        return value
+
+    def _number(self, value: Any, hint: type) -> float:
+        expected = "a whole number" if hint is int else "a finite number"
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise self._error(expected, value)
+        try:
+            number = float(value)
+        except (ValueError, OverflowError):
+            raise self._error(expected, value) from None
+        if not math.isfinite(number) or (hint is int and not number.is_integer()):
+            raise self._error(expected, value)
+        if number <= self.rule.above:
+            raise self._error(f"above {self.rule.above:,}", value)
+        if number < self.rule.low:
+            raise self._error(f"at least {self.rule.low:,}", value)
+        if number > self.rule.high:
+            raise self._error(f"at most {self.rule.high:,}", value)
+        return hint(number)
+
+    def _error(self, expected: str, value: object) -> UsageError:
+        return UsageError(f"{self.name} must be {expected}, not {value!r}")
+
+
+@cache
+def settings_of(config_type: type) -> dict[str, Setting]:
+    """A subclass that only changes a default keeps the help and the bounds of its base."""
+    rules = {
+        name: field.metadata["rule"]
+        for base in reversed(config_type.__mro__)
+        for name, field in getattr(base, "__dataclass_fields__", {}).items()
+        if "rule" in field.metadata
+    }
+    hints = get_type_hints(config_type)
+    return {
+        field.name: Setting(
+            field.name,
+            hints[field.name],
+            field.default_factory() if callable(field.default_factory) else field.default,
+            rules.get(field.name, Rule()),
+        )
+        for field in dataclasses.fields(config_type)
+    }
