@@ -1,0 +1,7 @@
+"""Turns a plain PyTorch update into one compiled call. Every use of torch internals is here."""
+
+from fastrl.engine.compiler import Compiler, Update
+from fastrl.engine.optimizers import Optimizer, minimize
+from fastrl.engine.scalars import Knobs, Meter
+
+__all__ = ["Compiler", "Knobs", "Meter", "Optimizer", "Update", "minimize"]
