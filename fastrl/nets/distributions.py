@@ -1,0 +1,79 @@
+"""Distributions over actions. Noise is passed in, so that sampling is a pure function."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_FORBIDDEN = -1e30  # Finite, so that 0 * log 0 is 0 and an empty mask gives no NaN.
+
+
+class Distribution(Protocol):
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Actions [B, width] and their log-probabilities [B]. Without noise, the likeliest."""
+
+
+def forbid(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else torch.where(mask, scores, _FORBIDDEN)
+
+
+def select(scores: Tensor, index: Tensor) -> Tensor:
+    """[B, A], [B, 1] -> [B]. Unlike `gather`, its backward pass fuses with its neighbours."""
+    return torch.where(index == torch.arange(scores.shape[1]), scores, 0.0).sum(1)
+
+
+class Categorical:
+    """Independent choices, with `sizes[k]` logits for choice k. Its noise is uniform."""
+
+    def __init__(self, logits: Tensor, sizes: Sequence[int], mask: Tensor | None = None) -> None:
+        parts = forbid(logits, mask).split(list(sizes), dim=1)
+        self.log_probs = [part.log_softmax(1) for part in parts]
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        if noise is None:
+            choices = [part.argmax(1) for part in self.log_probs]
+        else:
+            choices = [_draw(part.exp(), noise[:, [k]]) for k, part in enumerate(self.log_probs)]
+        action = torch.stack(choices, dim=1)
+        return action, self.log_prob(action)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        indices = action.split(1, dim=1)
+        return _sum([select(*pair) for pair in zip(self.log_probs, indices, strict=True)])
+
+    def entropy(self) -> Tensor:
+        return _sum([-(part.exp() * part).sum(1) for part in self.log_probs])
+
+
+def _draw(probability: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = probability.cumsum(1)
+    # Dividing makes the last allowed action end at exactly 1, above any noise.
+    return (cumulative / cumulative[:, -1:] <= uniform).sum(1)
+
+
+def _sum(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])
+
+
+class Gaussian:
+    """A diagonal normal distribution. Its noise is standard normal."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean = mean
+        self.log_std = log_std.expand_as(mean)
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        noise = torch.zeros_like(self.mean) if noise is None else noise
+        return self.mean + self.log_std.exp() * noise, self._log_density(noise)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self._log_density((action - self.mean) * (-self.log_std).exp())
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + _HALF_LOG_TWO_PI)).sum(1)
+
+    def _log_density(self, standardised: Tensor) -> Tensor:
+        return (-0.5 * standardised.square() - self.log_std - _HALF_LOG_TWO_PI).sum(1)

@@ -1,0 +1,79 @@
+"""The network that acts, with all that it needs to do so: normaliser and action mapping."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastrl.config.base import Activation
+from fastrl.nets.action_mapping import ActionMapping
+from fastrl.nets.distributions import Distribution
+from fastrl.nets.heads import HEADS
+from fastrl.nets.inputs import Inputs, Tensors, as_tensors
+from fastrl.nets.raw_observations import to_batch
+from fastrl.nets.trunk import Encoder, Trunk
+from fastrl.spec import Array, EnvSpec, Observations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """With the spec, enough to rebuild a policy without its algorithm."""
+
+    head: str
+    hidden: tuple[int, ...]
+    activation: Activation
+    normalize_obs: bool
+
+
+class Policy(nn.Module):
+    """Maps observations to actions. `spec` says what `act` expects and what it gives."""
+
+    def __init__(
+        self, spec: EnvSpec, architecture: Architecture, encoder: Encoder | None = None
+    ) -> None:
+        super().__init__()
+        self.spec = spec
+        self.architecture = architecture
+        self.mapping = ActionMapping(spec.actions)
+        self.inputs = Inputs(spec, normalize=architecture.normalize_obs)
+        self.trunk = Trunk(self.inputs, architecture.hidden, architecture.activation, encoder)
+        self.head = HEADS[architecture.head](self.trunk.width, spec.actions)
+        self.eval()
+
+    def forward(self, obs: Tensors) -> Distribution:
+        return self.head(self.trunk(self.inputs(obs)), obs)
+
+    def act(
+        self,
+        obs: Any,
+        *,
+        mask: Any = None,
+        deterministic: bool = True,
+        rng: np.random.Generator | None = None,
+    ) -> Array:
+        """Actions that the environment accepts, for a batch of raw observations or a single one.
+
+        Legal actions come in `mask`, or in `obs["action_mask"]`. With `deterministic=False`
+        actions are sampled, from `rng` if it is given.
+        """
+        batch, single = to_batch(self.spec, obs, mask)
+        rows = len(next(iter(batch.values())))
+        noise = None if deterministic else self.draw_noise(np.random.default_rng(rng), rows)
+        actions = self.mapping.to_env(self.step(batch, noise)[0])
+        return actions[0] if single else actions
+
+    @torch.no_grad()
+    def step(self, obs: Observations, noise: Array | None) -> tuple[Array, Array]:
+        """Actions as learners see them, [N, width], and their log-probabilities, [N]."""
+        distribution = self(as_tensors(obs))
+        action, log_prob = distribution.sample(None if noise is None else torch.from_numpy(noise))
+        return action.numpy(), log_prob.numpy()
+
+    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Array | None:
+        """What `step` needs in order to sample; None if the policy has no randomness."""
+        if self.head.noise is None:
+            return None
+        draw = rng.random if self.head.noise == "uniform" else rng.standard_normal
+        return draw((*batch, self.spec.actions.width), dtype=np.float32)

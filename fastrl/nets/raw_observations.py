@@ -1,0 +1,88 @@
+"""Checks the observations that a user hands to a policy, and puts them in its form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastrl.errors import UsageError
+from fastrl.spec import MASK_KEY, SOLE_KEY, Array, DiscreteActions, EnvSpec, FieldSpec, Observations
+
+
+def to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
+    """The batch, and whether `obs` was a single observation without a batch axis."""
+    given = _flatten(obs) if spec.is_dict else {SOLE_KEY: obs}
+    if mask is not None:
+        if not spec.masked:
+            raise UsageError("mask was given, but this policy was trained without action masks")
+        given[MASK_KEY] = mask
+    shapes = {key: spec.shape_of(key) for key in spec.fields}
+    if isinstance(spec.actions, DiscreteActions) and spec.masked:
+        shapes[MASK_KEY] = (sum(spec.actions.sizes),)
+    if missing := [key for key in shapes if key not in given]:
+        raise UsageError(f"the policy needs {list(shapes)}, but was not given {missing}")
+
+    arrays = {key: _to_array(key, given[key]) for key in shapes}
+    first = next(iter(shapes))
+    single = arrays[first].ndim <= len(shapes[first])
+    rows = () if single else arrays[first].shape[:1]
+    if rows == (0,):
+        raise UsageError("the batch of observations is empty")
+    batch = {}
+    for key, shape in shapes.items():
+        if arrays[key].shape != (*rows, *shape):
+            history = f" (the last {spec.history}, oldest first)" if spec.history > 1 else ""
+            raise UsageError(
+                f"{key} has shape {arrays[key].shape}; the policy expects {shape}{history}, "
+                "with one batch axis in front of every key or of none"
+            )
+        values = arrays[key].reshape(-1, *shape)
+        field = spec.fields.get(key)
+        batch[key] = _checked_field(key, values, field) if field else _checked_mask(values, spec)
+    return batch, single
+
+
+def _flatten(obs: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(obs, Mapping | tuple):
+        return {prefix.removesuffix("."): obs}
+    parts = obs.items() if isinstance(obs, Mapping) else enumerate(obs)
+    # A tuple may be a Tuple space's parts, or just one field's numbers.
+    flat = {prefix.removesuffix("."): obs}
+    for key, part in parts:
+        flat |= _flatten(part, f"{prefix}{key}.")
+    return flat
+
+
+def _to_array(key: str, values: Any) -> Array:
+    try:
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    except ValueError as error:
+        raise UsageError(f"{key} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{key} must be numbers, not {type(values).__name__} of {array.dtype}")
+    if not np.isfinite(array).all():
+        raise UsageError(f"{key} holds a NaN or an infinity")
+    return array
+
+
+def _checked_field(key: str, values: Array, field: FieldSpec) -> Array:
+    if field.kind == "vector":
+        return values.astype(np.float32, order="C")
+    converted = values.astype(field.dtype, order="C")
+    if values.dtype != converted.dtype and not np.array_equal(converted, values):
+        raise UsageError(f"{key} must hold whole numbers that fit {field.dtype}, as the env gives")
+    if field.kind == "category":
+        index = converted.reshape(-1, len(field.sizes)) - field.starts
+        if ((index < 0) | (index >= field.sizes)).any():
+            raise UsageError(f"{key} is outside its {field.sizes} values from {field.starts}")
+    return converted
+
+
+def _checked_mask(values: Array, spec: EnvSpec) -> Array:
+    assert isinstance(spec.actions, DiscreteActions)
+    mask = values.astype(bool, order="C")
+    firsts = np.cumsum((0, *spec.actions.sizes[:-1]))
+    empty = ~np.logical_or.reduceat(mask, firsts, axis=1).all(axis=1)
+    if empty.any():
+        raise UsageError(f"the mask of observation {empty.argmax()} allows no action")
+    return mask
