@@ -153,9 +153,9 @@ class Envs:
                 )
 
     def _check_masks(self, masks: Array, ended: Array) -> None:
-        can_act = np.logical_or.reduceat(masks, self._choice_offsets, axis=1).all(axis=1)
-        env = (can_act | ended).argmin()
-        if not (can_act[env] or ended[env]):
+        is_fine = np.logical_or.reduceat(masks, self._choice_offsets, axis=1) | ended[:, None]
+        if not is_fine.all():
+            env = np.argwhere(~is_fine)[0, 0]
             raise self._failure(
                 f"the mask of env {env} allows no action, though its episode has not ended"
             )

@@ -15,8 +15,6 @@ from fastrl.envs.simulator import Simulator
 from fastrl.envs.workers import WorkerGroups
 from fastrl.errors import UsageError
 
-LARGEST_COUNT = 2**30  # EnvPool counts in int32, and adds to what it is given.
-
 
 def make_envs(
     source: EnvSource,
@@ -37,11 +35,13 @@ def make_envs(
     Gymnasium environments over; neither changes what happens in them. `options` go to the
     environment's constructor. `evaluation` turns off Atari's episodic life and reward clipping.
     """
-    _require_counts(1, num_envs=num_envs, threads=threads, history=history)
-    _require_counts(0, workers=workers)
+    # The upper limits keep a slip of the finger from exhausting memory or EnvPool's int32.
+    num_envs = _checked_count("num_envs", num_envs, 1, 1_000_000)
+    threads = _checked_count("threads", threads, 1, 4096)
+    workers = _checked_count("workers", workers, 0, 1024)
+    history = _checked_count("history", history, 1, 1024)
     if max_episode_steps is not None:
-        _require_counts(1, max_episode_steps=max_episode_steps)
-        max_episode_steps = int(max_episode_steps)
+        max_episode_steps = _checked_count("max_episode_steps", max_episode_steps, 1, 2 * 10**9)
     name = canonical_name(source)
     parsed = parse_name(source) if isinstance(source, str) else source
     seeds = env_seeds(seed, num_envs)
@@ -85,9 +85,7 @@ def env_seeds(seed: int, count: int) -> list[int]:
     return [(start + env * (stride | 1)) % 2**31 for env in range(count)]  # Odd: no repeats.
 
 
-def _require_counts(least: int, **counts: object) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, numbers.Integral) or not least <= int(count) <= LARGEST_COUNT:
-            raise UsageError(
-                f"{name} must be a whole number from {least} to {LARGEST_COUNT}; got {count!r}"
-            )
+def _checked_count(name: str, count: object, least: int, most: int) -> int:
+    if not isinstance(count, numbers.Integral) or not least <= int(count) <= most:
+        raise UsageError(f"{name} must be a whole number from {least} to {most:,}; got {count!r}")
+    return int(count)

@@ -1,6 +1,7 @@
 """Steps EnvPool environments through the two private calls under its public `step`."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from fastrl.envs.goals import envpool_goal_reward
-from fastrl.envs.pool_setup import family_of, open_pool, pool_settings
+from fastrl.envs.pool_setup import family_of, open_pool, own_episode_limit, pool_settings
 from fastrl.envs.simulator import MASK_INFO_KEYS, SUCCESS_KEYS, GoalReward, Outcome
 from fastrl.envs.spaces import describe, describe_field, with_mask
 from fastrl.errors import unknown_name
@@ -42,8 +43,9 @@ class PoolSimulator:
         self._config = self._pool.config
         self._spec_class = type(pool_spec).__name__
         self._is_atari = family_of(env_id) == "atari"
-        limit = self._config["max_episode_steps"]
-        self.episode_limit: int | None = limit if limit < np.iinfo(np.int32).max else None
+        self.episode_limit = max_episode_steps or own_episode_limit(env_id, self._config)
+        self._imposed_limit = max_episode_steps
+        self._cut_short = self._ids[:0]
 
         action = list(pool_spec.action_array_spec.values())[-1]
         self._action_dtype = np.dtype(action.dtype)
@@ -64,6 +66,7 @@ class PoolSimulator:
             self._seeds = [int(np.random.default_rng(s).integers(2**31)) for s in self._seeds]
             self._pool = open_pool(self._env_id, self._settings, self._seeds, self._threads)
         self._has_started = True
+        self._cut_short = self._ids[:0]
         self._pool._reset(self._ids)
         return self._observations(self._pool._recv())
 
@@ -72,6 +75,8 @@ class PoolSimulator:
         actions = actions.astype(self._action_dtype, copy=False).reshape(self._action_shape)
         self._pool._send([self._ids, self._ids, actions])
         state = self._pool._recv()
+        if self._imposed_limit:
+            self._impose_limit(state, self._imposed_limit)
         at = self._at
         truncated = state[at["trunc"]]
         return Outcome(
@@ -95,9 +100,23 @@ class PoolSimulator:
     def close(self) -> None:
         self._pool = None  # Its own `close` frees nothing; dropping it stops the threads.
 
+    def _impose_limit(self, state: list[Array], limit: int) -> None:
+        """Jumanji, Highway, PGX and others accept `max_episode_steps` and then run past it."""
+        if self._cut_short.size:
+            self._pool._reset(self._cut_short)
+            for array, first in zip(state, self._pool._recv(), strict=True):
+                array[self._cut_short] = first
+        done = state[self._at["done"]]
+        is_overdue = (state[self._at["elapsed_step"]] >= limit) > done
+        self._cut_short = self._ids[is_overdue]
+        if self._cut_short.size:
+            done[is_overdue] = state[self._at["trunc"]][is_overdue] = True
+
     def _describe(self, pool_spec: Any) -> None:
         """Sets `spec`, and where in the state each array of an observation is."""
-        spec = describe(pool_spec.observation_space, pool_spec.action_space)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # Of bounds that go unused.
+            spec = describe(pool_spec.observation_space, pool_spec.action_space)
         if self._is_atari:
             size = (self._config["img_height"], self._config["img_width"])
             frame = Box(0, 255, size if self._config["gray_scale"] else (3, *size), np.uint8)
@@ -120,7 +139,7 @@ class PoolSimulator:
             for key, blank in spec.zeros(len(self._ids)).items()
         ]
 
-    def _find(self, names: Any) -> int | None:
+    def _find(self, names: Iterable[str]) -> int | None:
         return next((self._at[name] for name in names if name in self._at), None)
 
     def _observations(self, state: list[Array]) -> Observations:

@@ -6,6 +6,7 @@ from typing import Any
 import envpool
 from envpool.registration import registry
 
+from fastrl.envs.pool_trial import try_options
 from fastrl.errors import UsageError, unknown_name
 
 # A step of these takes about a microsecond, less than handing it to another thread.
@@ -33,6 +34,12 @@ RENDER_OPTIONS = {
 def family_of(env_id: str) -> str:
     """Such as "atari" or "mujoco.dmc"."""
     return registry.specs[env_id][0].removeprefix("envpool.")
+
+
+def own_episode_limit(env_id: str, config: Mapping[str, Any]) -> int | None:
+    limit = config["max_episode_steps"]
+    keeps_own_clock = family_of(env_id) in ("gfootball", "highway", "jumanji")
+    return None if keeps_own_clock or limit == 2**31 - 1 else limit
 
 
 def pool_settings(
@@ -64,6 +71,7 @@ def pool_settings(
             raise UsageError(f"stack_num={settings['stack_num']} contradicts history={history}")
     if family_of(env_id) == "vizdoom":
         settings.setdefault("use_combined_action", True)  # Its Box of buttons has no real bounds.
+    try_options(env_id, options)
     return settings
 
 
