@@ -25,6 +25,49 @@ def update_moments(moments: Array, values: Array, valid: Array | None = None) ->
     `moments` is float64 [3, D]: count, mean and population variance. `valid` is bool [B].
     """
 
+def need_no_conversion(
+    numbers: tuple[object, ...], terminated: object, truncated: object, valid: object, /
+) -> bool:
+    """Whether the return kernels take these as they are: float32 numbers and bool flags."""
+
+def gae(
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    terminated: Array,
+    truncated: Array,
+    valid: Array | None,
+    gamma: float,
+    lam: float,
+    /,
+) -> tuple[Array, Array]:
+    """This and the next two are described in `fastrl.returns`."""
+
+def vtrace(
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    log_ratio: Array,
+    terminated: Array,
+    truncated: Array,
+    valid: Array | None,
+    gamma: float,
+    lam: float,
+    max_rho: float,
+    max_c: float,
+    /,
+) -> tuple[Array, Array]: ...
+def n_step_returns(
+    reward: Array,
+    next_value: Array,
+    terminated: Array,
+    truncated: Array,
+    valid: Array | None,
+    n: int,
+    gamma: float,
+    /,
+) -> Array: ...
+
 class EpisodeTracker:
     """Follows the episodes of environments that spend one step on each reset."""
 

@@ -1,0 +1,27 @@
+// fastrl._core. Its contract is in fastrl/_core.pyi.
+#include <pybind11/pybind11.h>
+
+#include "simd/dispatch.h"
+
+namespace py = pybind11;
+
+namespace fastrl {
+void DefineMlp(py::module_& module);
+void DefineReturns(py::module_& module);
+void DefineStats(py::module_& module);
+}  // namespace fastrl
+
+PYBIND11_MODULE(_core, module) {
+  using namespace fastrl;
+  UseVariantFromEnvironment();
+  module.def("simd_variants", [] {
+    py::list names;
+    for (const Variant* variant : SupportedVariants()) names.append(variant->name);
+    return names;
+  });
+  module.def("simd_variant", [] { return ActiveVariant().name; });
+  module.def("use_simd_variant", UseVariant, py::arg("name"));
+  DefineMlp(module);
+  DefineReturns(module);
+  DefineStats(module);
+}

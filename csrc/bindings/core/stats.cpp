@@ -1,0 +1,78 @@
+#include "bindings/core/arrays.h"
+#include "stats/episode_tracker.h"
+#include "stats/guards.h"
+#include "stats/moments.h"
+
+namespace fastrl {
+namespace {
+
+int64_t BindFirstNonFinite(py::handle values) {
+  const NumericMatrix matrix = ArrayArg("values", values).Flat();
+  const ReleaseGilIfLarge unlocked(matrix.size());
+  return FirstNonFinite(matrix);
+}
+
+int64_t BindFirstOutOfRange(py::handle values, py::handle low, py::handle high) {
+  const NumericMatrix matrix = ArrayArg("values", values).Rows();
+  const double* lows = ArrayArg("low", low).WithSize(matrix.columns).Read<double>();
+  const double* highs = ArrayArg("high", high).WithSize(matrix.columns).Read<double>();
+  const ReleaseGilIfLarge unlocked(matrix.size());
+  return FirstOutOfRange(matrix, lows, highs);
+}
+
+void BindUpdateMoments(py::handle moments, py::handle values, py::handle valid) {
+  const NumericMatrix matrix = ArrayArg("values", values).Rows();
+  const size_t columns = matrix.columns;
+  double* state = ArrayArg("moments", moments).WithShape({3, columns}).Write<double>();
+  const uint8_t* row_is_valid = ReadOptional<uint8_t>("valid", valid, {matrix.rows});
+  const ReleaseGilIfLarge unlocked(matrix.size());
+  UpdateMoments({state, state + columns, state + 2 * columns}, matrix, row_is_valid);
+}
+
+EpisodeTracker MakeTracker(int64_t num_envs) {
+  if (num_envs < 1 || num_envs > INT32_MAX) {
+    throw py::value_error("num_envs is " + std::to_string(num_envs) + "; expected 1 to 2**31 - 1");
+  }
+  return EpisodeTracker(num_envs);
+}
+
+// The tracker's methods keep the GIL, which is what serialises them.
+py::tuple BindRecord(EpisodeTracker& tracker, py::handle reward, py::handle terminated,
+                     py::handle truncated, py::handle score, py::handle game_over) {
+  const size_t envs = tracker.num_envs();
+  const EpisodeTracker::Step step{
+      .reward = ArrayArg("reward", reward).WithShape({envs}).Write<float>(),
+      .terminated = ArrayArg("terminated", terminated).WithShape({envs}).Read<uint8_t>(),
+      .truncated = ArrayArg("truncated", truncated).WithShape({envs}).Read<uint8_t>(),
+      .score = ReadOptional<float>("score", score, {envs}),
+      .game_over = ReadOptional<uint8_t>("game_over", game_over, {envs}),
+  };
+  const Output<bool> valid(envs);
+  const auto counts = tracker.Record(step, reinterpret_cast<uint8_t*>(valid.data));
+  return py::make_tuple(valid.array, counts.valid_rows, counts.finished_episodes);
+}
+
+py::list BindPopFinished(EpisodeTracker& tracker) {
+  py::list episodes;
+  for (const auto& [env, total, length] : tracker.PopFinished()) {
+    episodes.append(py::make_tuple(env, total, length));
+  }
+  return episodes;
+}
+
+}  // namespace
+
+void DefineStats(py::module_& module) {
+  using namespace py::literals;
+  module.def("first_non_finite", BindFirstNonFinite, "values"_a);
+  module.def("first_out_of_range", BindFirstOutOfRange, "values"_a, "low"_a, "high"_a);
+  module.def("update_moments", BindUpdateMoments, "moments"_a, "values"_a, "valid"_a = py::none());
+  py::class_<EpisodeTracker>(module, "EpisodeTracker")
+      .def(py::init(&MakeTracker), "num_envs"_a)
+      .def("record", BindRecord, "reward"_a, "terminated"_a, "truncated"_a, "score"_a = py::none(),
+           "game_over"_a = py::none())
+      .def("pop_finished", BindPopFinished)
+      .def("restart", [](EpisodeTracker& tracker) { tracker.Restart(); });
+}
+
+}  // namespace fastrl

@@ -1,0 +1,19 @@
+// The table through which the rest of the program reaches the vector kernels.
+#pragma once
+
+#include "dense/network.h"
+#include "returns/rollout.h"
+
+namespace fastrl {
+
+// One build of the kernels for one instruction set. Their contracts are in */kernels.h.
+struct Variant {
+  const char* name;
+  void (*gae)(Rollout rollout, Trace trace, Estimates out);
+  void (*vtrace)(Rollout rollout, Trace trace, Importance importance, Estimates out);
+  void (*n_step_returns)(Rollout rollout, size_t n, float gamma, Estimates out);
+  void (*forward)(Network network, const float* inputs, size_t rows, float* outputs,
+                  float* scratch);
+};
+
+}  // namespace fastrl

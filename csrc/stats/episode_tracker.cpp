@@ -1,0 +1,27 @@
+#include "stats/episode_tracker.h"
+
+namespace fastrl {
+
+EpisodeTracker::Counts EpisodeTracker::Record(const Step& step, uint8_t* valid) {
+  const float* points = step.score ? step.score : step.reward;
+  const uint8_t* game_over = step.game_over ? step.game_over : step.terminated;
+  Counts counts;
+  for (size_t i = 0; i < envs_.size(); ++i) {
+    Env& env = envs_[i];
+    valid[i] = !std::exchange(env.resets_next, step.terminated[i] || step.truncated[i]);
+    if (!valid[i]) {
+      step.reward[i] = 0;
+      continue;
+    }
+    ++counts.valid_rows;
+    ++env.length;
+    env.total += points[i];
+    if (game_over[i] || step.truncated[i]) {
+      finished_.push_back({i, std::exchange(env.total, 0), std::exchange(env.length, 0)});
+      ++counts.finished_episodes;
+    }
+  }
+  return counts;
+}
+
+}  // namespace fastrl

@@ -1,0 +1,56 @@
+// Episode returns and lengths for environments that spend one step on each reset.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace fastrl {
+
+// Not thread-safe: the caller serialises access.
+class EpisodeTracker {
+ public:
+  // One entry per environment in each array.
+  struct Step {
+    float* reward;
+    const uint8_t* terminated;
+    const uint8_t* truncated;
+    const float* score;        // Summed in place of the reward. May be null.
+    const uint8_t* game_over;  // Ends an episode in place of `terminated`. May be null.
+  };
+  struct Counts {
+    size_t valid_rows = 0;
+    size_t finished_episodes = 0;
+  };
+  struct Episode {
+    size_t env;
+    double total;
+    int64_t length;
+  };
+
+  explicit EpisodeTracker(size_t num_envs) : envs_(num_envs) {}
+
+  size_t num_envs() const { return envs_.size(); }
+
+  // Sets `valid` to whether each row is a transition, and zeroes the reward of the others. O(N).
+  Counts Record(const Step& step, uint8_t* valid);
+
+  // The episodes that finished since the last call, oldest first.
+  std::vector<Episode> PopFinished() { return std::exchange(finished_, {}); }
+
+  // Forgets open episodes and pending resets. Finished episodes stay.
+  void Restart() { envs_.assign(envs_.size(), {}); }
+
+ private:
+  struct Env {
+    double total = 0;
+    int64_t length = 0;
+    bool resets_next = false;
+  };
+
+  std::vector<Env> envs_;
+  std::vector<Episode> finished_;
+};
+
+}  // namespace fastrl
