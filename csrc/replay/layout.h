@@ -1,0 +1,58 @@
+// What a transition consists of, and the arrays in which transitions arrive and leave.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace fastrl::replay {
+
+// A position in the ring of transitions.
+using Slot = uint32_t;
+inline constexpr Slot kNoSlot = UINT32_MAX;
+
+// One key of an observation: `depth` frames, oldest first. A key that is no stack has depth 1.
+struct ObservationKey {
+  size_t frame_bytes;
+  uint32_t depth;
+};
+
+// To the native code a field is only a number of bytes.
+struct Layout {
+  std::vector<ObservationKey> obs;
+  std::vector<size_t> step_bytes;  // The action and the extras.
+  std::vector<size_t> next_bytes;  // The extras that belong to the next observation.
+};
+
+// One contiguous array per field of a Layout, with a row per transition.
+template <typename Byte>
+struct Columns {
+  Byte* const* obs;
+  Byte* const* next_obs;
+  Byte* const* step;
+  Byte* const* next;
+};
+
+// Environment steps to add. Flags are bytes, of which any but zero is true.
+struct Steps {
+  size_t count;
+  const int64_t* env;  // Null if row i belongs to environment i.
+  Columns<const std::byte> columns;
+  const float* reward;
+  const uint8_t* terminated;
+  const uint8_t* truncated;
+  const uint8_t* valid;  // Null if all are.
+};
+
+// Room for `batches` batches of `batch_size` rows, end to end. It is written and never read.
+struct Samples {
+  size_t batches;
+  size_t batch_size;
+  Columns<std::byte> columns;
+  float* reward;
+  float* discount;
+  float* weight;
+  int64_t* id;
+};
+
+}  // namespace fastrl::replay

@@ -1,0 +1,91 @@
+"""The buffer file. docs/buffers.md describes its layout."""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+MAGIC = b"FASTRLRB"
+FORMAT = 1
+
+_PREAMBLE = struct.Struct("<8sII")  # The magic, the format, the length of the header.
+_CHECKSUM = struct.Struct("<I")
+_LARGEST_HEADER = 2**24
+
+
+class ArchiveWriter:
+    """Writes a header at once, then contents as they come."""
+
+    def __init__(self, file: BinaryIO, header: dict[str, Any]) -> None:
+        self._file = file
+        self._checksum = 0
+        text = json.dumps(header).encode()
+        self.write(memoryview(_PREAMBLE.pack(MAGIC, FORMAT, len(text)) + text))
+        self.write_checksum()
+
+    def write(self, view: memoryview) -> None:
+        with view:  # The memory is only lent: no traceback may keep a way into it.
+            self._checksum = zlib.crc32(view, self._checksum)
+            self._file.write(view)
+
+    def write_checksum(self) -> None:
+        """Of everything written so far, earlier checksums apart."""
+        self._file.write(_CHECKSUM.pack(self._checksum))
+
+
+class ArchiveReader:
+    """Reads and verifies the header at once, then contents on request."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        preamble = file.read(_PREAMBLE.size)
+        if len(preamble) < _PREAMBLE.size or not preamble.startswith(MAGIC):
+            raise ValueError("it is not a fastrl replay buffer")
+        _, version, length = _PREAMBLE.unpack(preamble)
+        if version != FORMAT:
+            raise ValueError(f"it has format {version}, and this fastrl reads format {FORMAT}")
+        if length > _LARGEST_HEADER:
+            raise ValueError("its header is damaged")
+        self._checksum = zlib.crc32(preamble)
+        text = bytearray(length)
+        self.read_into(memoryview(text))
+        self._verify_checksum()
+        self.header = json.loads(text)
+
+    def read_into(self, view: memoryview) -> None:
+        with view:
+            if self._file.readinto(view) != len(view):
+                raise ValueError("it is cut off")
+            self._checksum = zlib.crc32(view, self._checksum)
+
+    def finish(self) -> None:
+        self._verify_checksum()
+        if self._file.read(1):
+            raise ValueError("it goes on after the buffer's end")
+
+    def _verify_checksum(self) -> None:
+        stored = self._file.read(_CHECKSUM.size)
+        if len(stored) < _CHECKSUM.size:
+            raise ValueError("it is cut off")
+        if stored != _CHECKSUM.pack(self._checksum):
+            raise ValueError("it is damaged: a checksum does not match")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on disk, or else vanishes."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}: there is no folder {path.parent}")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

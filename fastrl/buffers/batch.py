@@ -1,0 +1,65 @@
+"""What `sample` returns, and its delivery as tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Sampled transitions: arrays or tensors [B, ...], or [G, B, ...] for several batches.
+
+    A transition's window is its own step and up to `n_step - 1` more of the same episode.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any  # float32: the discounted sum over the window's k steps.
+    next_obs: Any  # The observation after them.
+    discount: Any  # float32: gamma ** k, or 0 after a termination.
+    weight: Any  # float32: the importance weight, at most 1.
+    id: Any  # int64: how many transitions were added before this one.
+    extras: dict[str, Any] = field(default_factory=dict)  # From the window's start.
+    next_extras: dict[str, Any] = field(default_factory=dict)  # From its end.
+
+
+def _convert(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+    def convert(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: function(part) for key, part in value.items()}
+        return function(value)
+
+    return Batch(*(convert(getattr(batch, attribute.name)) for attribute in fields(Batch)))
+
+
+def draw_tensors(draw: Callable[[Batch | None], Batch], out: Batch | None, to: Any) -> Batch:
+    """Has `draw` fill NumPy arrays, and delivers them in the tensors of `out` or on device `to`."""
+    import torch
+
+    try:
+        device = None if to is None else torch.empty(0, device=to).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"to={to!r} is not a torch device of this machine: {error}") from None
+    if out is None:
+        return _convert(draw(None), lambda array: torch.from_numpy(array).to(device))
+
+    staged: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def on_host(tensor: Any) -> np.ndarray[Any, Any]:
+        if not isinstance(tensor, torch.Tensor) or device not in (None, tensor.device):
+            place = getattr(tensor, "device", "cpu")
+            raise ValueError(
+                f"out holds a {type(tensor).__name__} on {place}; expected only tensors"
+                + ("" if device is None else f" on {device}, as to={to!r}")
+            )
+        if tensor.is_cpu:
+            return tensor.detach().numpy()
+        staged.append((tensor.detach(), torch.empty(tensor.shape, dtype=tensor.dtype)))
+        return staged[-1][1].numpy()
+
+    draw(_convert(out, on_host))
+    for tensor, filled in staged:
+        tensor.copy_(filled)
+    return out

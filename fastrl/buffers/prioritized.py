@@ -1,0 +1,64 @@
+"""Prioritized experience replay (Schaul et al. 2016), in its proportional form."""
+
+from typing import Any, Unpack
+
+from fastrl.buffers.batch import Batch
+from fastrl.buffers.convert import as_indices, as_number, as_reals, require_one_each
+from fastrl.buffers.replay import ReplayBuffer
+from fastrl.buffers.schema import Schema
+from fastrl.buffers.settings import ReplayOptions
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """A ReplayBuffer that draws in proportion to `(priority + eps) ** alpha`.
+
+    New transitions get the largest priority seen so far, which is 1 at first.
+    """
+
+    _KIND = "PrioritizedReplayBuffer"
+    _INDEX_BYTES = 10
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        alpha: float = 0.6,
+        eps: float = 1e-6,
+        **options: Unpack[ReplayOptions],
+    ) -> None:
+        self._alpha = as_number("alpha", alpha)
+        self._eps = as_number("eps", eps)
+        super().__init__(capacity, **options)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float = 0.4,
+        batches: int | None = None,
+        out: Batch | None = None,
+        to: Any = None,
+    ) -> Batch:
+        """Draws one transition from each of `batch_size` equal shares of the total priority.
+
+        `weight` is `probability ** -beta`, divided by the largest in its batch. The other keywords
+        are those of `ReplayBuffer.sample`.
+        """
+        return self._sample(batch_size, batches, as_number("beta", beta, 1), out, to)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Sets a priority for each of a batch's `id`s, usually its absolute TD error.
+
+        Of duplicate ids the last wins, and one that has been overwritten since is ignored.
+        """
+        ids, priorities = as_indices("ids", ids), as_reals("priorities", priorities)
+        require_one_each("priorities", priorities, "ids", ids)
+        if self._native is None:
+            raise ValueError("cannot update priorities: the buffer is empty")
+        self._native.update_priorities(ids, priorities)
+
+    def _own_settings(self) -> dict[str, Any]:
+        return {"alpha": self._alpha, "eps": self._eps}
+
+    def _native_options(self, schema: Schema) -> dict[str, Any]:
+        return {"priorities": (self._alpha, self._eps)}

@@ -1,0 +1,284 @@
+"""Uniform replay, and all that the other replay buffers have in common with it."""
+
+import io
+import os
+import threading
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar, Literal, Self
+
+import numpy as np
+
+from fastrl import _replay
+from fastrl.buffers.archive import ArchiveReader, ArchiveWriter, replacing
+from fastrl.buffers.batch import Batch, draw_tensors
+from fastrl.buffers.convert import as_array, as_count, as_indices
+from fastrl.buffers.memory import require_memory
+from fastrl.buffers.schema import Schema
+from fastrl.buffers.settings import Settings, require_cpu
+from fastrl.spec import Array
+
+# The order in which native code takes a step.
+_STEP = ("obs", "next_obs", "action", "extras", "next_extras", "reward")
+
+
+class ReplayBuffer:
+    """The latest `capacity` transitions of `num_envs` environments, drawn with equal probability.
+
+    What comes out is what went in, though each observation is stored once. A call that raises
+    leaves the buffer as it was. Any threads may share a buffer.
+
+    Args:
+        n_step, gamma: Samples sum the rewards of up to `n_step` steps, discounted by `gamma`.
+        frame_stack: Observations are stacks of this many frames along their first axis, oldest
+            first, and each frame is stored once. A mapping names the keys that are stacks.
+        autoreset: "next_step" drops the row that follows an episode's end, on which Gymnasium's
+            vector envs and EnvPool only reset.
+        schema: `(shape, dtype)` or a space for "obs" and "action", and dicts of them for "extras"
+            and "next_extras". Without it, the first `add` decides.
+        device: Where the data is stored, which can only be the CPU.
+    """
+
+    _KIND: ClassVar[str] = "ReplayBuffer"  # As files name it.
+    _INDEX_BYTES: ClassVar[int] = 0  # What a subclass adds to each transition.
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        num_envs: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int | Mapping[str, int] | None = None,
+        autoreset: Literal["next_step"] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        device: Any = "cpu",
+        seed: int | None = None,
+    ) -> None:
+        require_cpu(device)
+        self._settings = Settings.checked(
+            capacity, num_envs, n_step, gamma, frame_stack, autoreset, seed
+        )
+        self._has_warned = False
+        self._first_add = threading.Lock()
+        self._schema = None if schema is None else Schema.declared(schema)
+        self._native = None if self._schema is None else self._allocate(self._schema)
+
+    @property
+    def capacity(self) -> int:
+        return self._settings.capacity
+
+    @property
+    def num_envs(self) -> int:
+        return self._settings.num_envs
+
+    def __len__(self) -> int:
+        """Transitions stored."""
+        return self._native.size() if self._native else 0
+
+    @property
+    def num_drawable(self) -> int:
+        """Transitions whose n-step window is complete. `sample` needs one."""
+        return self._native.num_drawable() if self._native else 0
+
+    @property
+    def nbytes(self) -> int:
+        """Memory filled so far."""
+        return self._native.touched_bytes() if self._native else 0
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} / {self.capacity:,} transitions>"
+
+    def add(
+        self,
+        *,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Mapping[str, Any] | None = None,
+        next_extras: Mapping[str, Any] | None = None,
+        valid: Any = None,
+        env_ids: Any = None,
+    ) -> None:
+        """Stores one step: a row for each environment, or for each of `env_ids`.
+
+        A single row needs no leading axis. Rows that are not `valid` are dropped. `extras` belong
+        to the step, `next_extras` to `next_obs`.
+        """
+        if env_ids is not None:
+            env_ids = _as_env_ids(env_ids)
+        add = self._native.add if self._native else self._add_first
+        saw_reset_row = add(
+            env_ids,
+            obs,
+            next_obs,
+            action,
+            extras,
+            next_extras,
+            reward,
+            terminated,
+            truncated,
+            valid,
+        )
+        if saw_reset_row and valid is None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "a row that follows an episode's end starts from its final observation, like the "
+                "reset rows of Gymnasium's vector envs and EnvPool. Those are no transitions: "
+                "drop them with autoreset='next_step', or say which rows count with valid=",
+                stacklevel=2,
+            )
+
+    def extend(self, *, reward: Any, env_id: int = 0, **steps: Any) -> None:
+        """Stores consecutive steps [T, ...] of one environment. Takes the keywords of `add`."""
+        shape = as_array("reward", reward).shape
+        if not shape:
+            raise ValueError("reward is a scalar; expected one for each step of the trajectory")
+        env = as_indices("env_id", env_id)
+        if env.ndim or not 0 <= env < self.num_envs:
+            raise ValueError(f"env_id is {env_id}; expected one id from 0 to {self.num_envs - 1}")
+        self.add(reward=reward, env_ids=np.full(shape[0], env), **steps)
+
+    def end_episodes(self, env_ids: Any = None) -> None:
+        """Ends open episodes as a time limit would. Call it on resetting environments yourself."""
+        env_ids = np.arange(self.num_envs) if env_ids is None else _as_env_ids(env_ids)
+        if self._native:
+            self._native.end_episodes(env_ids)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        batches: int | None = None,
+        out: Batch | None = None,
+        to: Any = None,
+    ) -> Batch:
+        """Draws `batch_size` transitions with replacement, or `batches` times that many.
+
+        `out` is an earlier batch to refill. `to` is a torch device on which to receive tensors.
+        """
+        return self._sample(batch_size, batches, 0.0, out, to)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the whole state, random stream included, without a second copy in memory."""
+        with replacing(Path(path)) as file:
+            self._write(file)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Restores what `save` wrote. Nothing is unpickled, and a bad file is a ValueError."""
+        return cls._load(path)
+
+    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
+        file = io.BytesIO()
+        self._write(file)
+        rebuilt = ("_native", "_schema", "_first_add")
+        return {k: v for k, v in vars(self).items() if k not in rebuilt}, file.getvalue()
+
+    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+        vars(self).update(state[0], _native=None, _schema=None, _first_add=threading.Lock())
+        self._read_contents(ArchiveReader(io.BytesIO(state[1])))
+
+    def _own_settings(self) -> dict[str, Any]:
+        """The keywords that a subclass adds, as a file keeps them."""
+        return {}
+
+    def _native_options(self, schema: Schema) -> dict[str, Any]:
+        """What a subclass asks of the native buffer."""
+        return {}
+
+    def _allocate(self, schema: Schema) -> _replay.Buffer:
+        settings = self._settings
+        depths = schema.stack_depths(settings.frame_stack)
+        each = schema.transition_bytes(depths) + self._INDEX_BYTES
+        return _replay.Buffer(
+            schema.arguments(),
+            depths,
+            Batch,
+            capacity=settings.capacity,
+            num_envs=settings.num_envs,
+            n_step=settings.n_step,
+            gamma=settings.gamma,
+            drops_reset_rows=settings.autoreset == "next_step",
+            seed=settings.seed,
+            memory_limit=require_memory(
+                settings.capacity * each,
+                f"a replay buffer of capacity {settings.capacity:,}, at {each:,} bytes each,",
+            ),
+            **self._native_options(schema),
+        )
+
+    def _add_first(self, env_ids: Array | None, *step: Any) -> bool:
+        """Settles the schema, unless the step is refused or another thread was quicker."""
+        with self._first_add:
+            rows = self.num_envs if env_ids is None else env_ids.size
+            schema = self._schema or Schema.inferred(dict(zip(_STEP, step, strict=False)), rows)
+            native = self._native or self._allocate(schema)
+            saw_reset_row = native.add(env_ids, *step)
+            self._schema, self._native = schema, native
+        return saw_reset_row
+
+    def _sample(
+        self, batch_size: int, batches: int | None, beta: float, out: Batch | None, to: Any
+    ) -> Batch:
+        batch_size = as_count("batch_size", batch_size)
+        if batches is not None:
+            batches = as_count("batches", batches)
+        if self._native is None:
+            raise ValueError("cannot sample: the buffer is empty")
+        if out is not None and not isinstance(out, Batch):
+            raise TypeError(f"out is a {type(out).__name__}; expected a Batch")
+        if to is None and (out is None or not hasattr(out.id, "detach")):
+            return self._draw(self._native, batch_size, batches, beta, out)
+        return draw_tensors(partial(self._draw, self._native, batch_size, batches, beta), out, to)
+
+    def _draw(
+        self, native: _replay.Buffer, size: int, batches: int | None, beta: float, out: Batch | None
+    ) -> Batch:
+        return native.sample(size, batches, beta, out)[0]
+
+    def _write(self, file: BinaryIO) -> None:
+        with self._first_add:
+            schema, native = self._schema, self._native
+        header = {
+            "kind": self._KIND,
+            "settings": asdict(self._settings) | self._own_settings(),
+            "schema": schema and schema.declaration(),
+        }
+        writer = ArchiveWriter(file, header)
+        if native:
+            native.save(writer.write)
+        writer.write_checksum()
+
+    @classmethod
+    def _load(cls, path: str | os.PathLike[str], **unsaved: Any) -> Self:
+        with Path(path).open("rb") as file:
+            try:
+                reader = ArchiveReader(file)
+                if reader.header["kind"] != cls._KIND:
+                    raise ValueError(f"it holds a {reader.header['kind']}, not a {cls._KIND}")
+                buffer = cls(**reader.header["settings"], **unsaved)
+                buffer._read_contents(reader)
+            except (ValueError, TypeError, LookupError, RecursionError, SyntaxError) as error:
+                raise ValueError(f"cannot load {path}: {error}") from None
+        return buffer
+
+    def _read_contents(self, reader: ArchiveReader) -> None:
+        if reader.header["schema"] is not None:
+            self._schema = Schema.declared(reader.header["schema"])
+            self._native = self._allocate(self._schema)
+            self._native.load(reader.read_into)
+        reader.finish()
+
+
+def _as_env_ids(env_ids: Any) -> Array:
+    ids = as_indices("env_ids", env_ids)
+    if ids.ndim > 1:
+        raise ValueError(f"env_ids has shape {ids.shape}; expected one id for each row")
+    return ids
