@@ -1,0 +1,1 @@
+"""One module per algorithm: its losses, and the learner that applies them."""

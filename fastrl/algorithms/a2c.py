@@ -1,0 +1,56 @@
+"""Advantage actor-critic (Mnih et al. 2016), in its synchronous form."""
+
+from torch import Tensor
+
+from fastrl.algorithms.actor_critic import ActorCritic
+from fastrl.algorithms.advantages import AdvantageEstimator
+from fastrl.algorithms.learner import Setup, require_same_shape
+from fastrl.buffers.rollout import RolloutBuffer
+from fastrl.config.on_policy import A2CConfig
+from fastrl.engine import Knobs, Meter, minimize
+from fastrl.nets.trunk import training_mode
+from fastrl.spec import Observations
+
+
+def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """[B], [B] -> [B]."""
+    require_same_shape(log_prob=log_prob, advantage=advantage)
+    return -log_prob * advantage
+
+
+class A2C:
+    def __init__(self, config: A2CConfig, setup: Setup, rollout: RolloutBuffer) -> None:
+        self.config = config
+        self.network = ActorCritic(config, setup)
+        self.policy = self.network.policy
+        self.estimator = AdvantageEstimator(config, self.network, rollout)
+        self.knobs = Knobs(value_coef=config.value_coef, entropy_coef=config.entropy_coef)
+        self.meter = Meter("policy_loss", "value_loss", "entropy", "grad_norm")
+        self.gradient_steps = 0
+        self._compiled_step = setup.compile(self._gradient_step)
+
+    def _gradient_step(self) -> None:
+        config, knobs, batch = self.config, self.knobs, self.estimator.samples
+        with training_mode(self.network):
+            distribution, value = self.network(batch.obs)
+        advantage = (
+            batch.standardized_advantage() if config.normalize_advantage else batch.advantage
+        )
+
+        actor = batch.mean(policy_gradient_loss(distribution.log_prob(batch.action), advantage))
+        critic = batch.mean((value - batch.target).square())
+        entropy = batch.mean(distribution.entropy())
+        loss = actor + knobs.value_coef * critic - knobs.entropy_coef * entropy
+        grad_norm = minimize(loss, *self.network.optimizers)
+        self.meter.add(policy_loss=actor, value_loss=critic, entropy=entropy, grad_norm=grad_norm)
+
+    def update(self, last_obs: Observations, progress: float) -> None:
+        self.network.follow_schedules(progress)
+        self.estimator.refresh(last_obs)
+        self._compiled_step()
+        self.gradient_steps += 1
+        self.meter.require_finite()
+
+    def pop_metrics(self) -> dict[str, float]:
+        rates = self.network.learning_rates()
+        return self.meter.pop_means() | self.estimator.explained_variance() | rates

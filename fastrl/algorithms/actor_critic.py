@@ -1,0 +1,73 @@
+"""A stochastic policy beside a state-value network, as the on-policy algorithms share it."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastrl.algorithms.learner import Setup
+from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.engine import Optimizer
+from fastrl.nets.distributions import Categorical, Gaussian
+from fastrl.nets.heads import GaussianHead
+from fastrl.nets.inputs import Tensors, as_tensors
+from fastrl.nets.native import native_keys, native_mlp
+from fastrl.nets.trunk import dense, init_orthogonal
+from fastrl.spec import Array, BoxActions, Observations
+
+_ROWS_PER_FORWARD = 256  # Bounds a CNN's activations.
+
+
+class ActorCritic(nn.Module):
+    """With two optimizers, a shared trunk belongs to the actor's."""
+
+    def __init__(self, config: OnPolicyConfig, setup: Setup) -> None:
+        super().__init__()
+        continuous = isinstance(setup.spec.actions, BoxActions)
+        self.policy = policy = setup.make_policy(
+            config, "gaussian" if continuous else "categorical"
+        )
+        self.value_trunk = policy.trunk if config.shared_trunk else setup.make_trunk_like(policy)
+        self.value_output = dense(self.value_trunk.width, 1)
+
+        policy.trunk.init_orthogonal()
+        self.value_trunk.init_orthogonal()
+        init_orthogonal(policy.head, gain=0.01)  # Starts close to uniform.
+        init_orthogonal(self.value_output, gain=1)
+        if isinstance(policy.head, GaussianHead):
+            nn.init.constant_(policy.head.log_std, config.initial_log_std)
+
+        actor = list(policy.parameters())
+        critic = list(self.parameters())[len(actor) :]
+        groups = [actor, critic] if len(config.optimizers) == 2 else [actor + critic]
+        self.optimizers = [Optimizer(*pair) for pair in zip(groups, config.optimizers, strict=True)]
+        self._native_value = native_mlp(policy.inputs, self.value_trunk, self.value_output)
+
+    def forward(self, obs: Tensors) -> tuple[Categorical | Gaussian, Tensor]:
+        """The distribution over actions, and the values [B]."""
+        prepared = self.policy.inputs(obs)
+        features = self.policy.trunk(prepared)
+        distribution = self.policy.head(features, obs)
+        if self.value_trunk is not self.policy.trunk:
+            features = self.value_trunk(prepared)
+        return distribution, self.value_output(features).squeeze(1)
+
+    def values(self, obs: Observations) -> Array:
+        """[B], for a batch of any size."""
+        if self._native_value is not None:
+            arrays = [obs[key] for key in native_keys(self.policy.inputs)]
+            return self._native_value.forward(arrays).ravel()
+        parts = [tensor.split(_ROWS_PER_FORWARD) for tensor in as_tensors(obs).values()]
+        chunks = [dict(zip(obs, chunk, strict=True)) for chunk in zip(*parts, strict=True)]
+        return np.concatenate([self._values_through_torch(chunk) for chunk in chunks])
+
+    @torch.no_grad()
+    def _values_through_torch(self, obs: Tensors) -> Array:
+        return self.value_output(self.value_trunk(self.policy.inputs(obs))).numpy().ravel()
+
+    def follow_schedules(self, progress: float) -> None:
+        for optimizer in self.optimizers:
+            optimizer.follow_schedule(progress)
+
+    def learning_rates(self) -> dict[str, float]:
+        rates = (optimizer.knobs.get("lr") for optimizer in self.optimizers)
+        return dict(zip(("lr", "critic_lr"), rates, strict=False))

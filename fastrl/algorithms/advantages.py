@@ -1,0 +1,127 @@
+"""From a rollout to the samples that a policy gradient learns from."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl.algorithms.actor_critic import ActorCritic
+from fastrl.buffers.rollout import RolloutBuffer
+from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.nets.inputs import Tensors, as_tensors
+from fastrl.nets.normalizer import LIMIT, Normalizer
+from fastrl.returns import gae
+from fastrl.spec import Array, Observations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples:
+    """[B, ...] each. Reset rows stay in place so that shapes are static; `valid` masks them."""
+
+    obs: Tensors
+    action: Tensor
+    log_prob: Tensor  # Under the policy that acted.
+    valid: Tensor
+    value: Tensor
+    advantage: Tensor
+    target: Tensor
+
+    def take(self, rows: Tensor) -> Self:
+        obs = {key: values.index_select(0, rows) for key, values in self.obs.items()}
+        rest = {name: v.index_select(0, rows) for name, v in vars(self).items() if name != "obs"}
+        return type(self)(obs=obs, **rest)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the real transitions."""
+        return torch.where(self.valid, values, 0.0).sum() / self.valid.sum().clamp(min=1)
+
+    def standardized_advantage(self) -> Tensor:
+        centred = self.advantage - self.mean(self.advantage)
+        standardized = centred / (self.mean(centred.square()).sqrt() + 1e-8)
+        # A lone sample would always become 0.
+        return torch.where(self.valid.sum() > 1, standardized, self.advantage)
+
+
+class RewardScaler:
+    """Divides rewards by the running deviation of the discounted sum of those before."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        self._gamma = gamma
+        self._open_sums = np.zeros(num_envs, np.float32)
+        self._normalizer = Normalizer(1)
+
+    def __call__(self, reward: Array, ended: Array, valid: Array) -> Array:
+        """[T, N] each."""
+        sums = np.empty_like(reward)
+        for time, keep in enumerate(np.float32(self._gamma) * ~ended):
+            sums[time] = self._open_sums + reward[time]
+            self._open_sums = sums[time] * keep
+        self._normalizer.update(sums.reshape(-1, 1), valid.ravel())
+        return (reward * self._normalizer.scale.numpy()).clip(-LIMIT, LIMIT)
+
+
+class AdvantageEstimator:
+    """Keeps `samples`, a view of the rollout, supplied with values, advantages and targets."""
+
+    def __init__(
+        self, config: OnPolicyConfig, network: ActorCritic, rollout: RolloutBuffer
+    ) -> None:
+        self._config = config
+        self._network = network
+        self._rollout = rollout
+        self._obs: Observations = rollout.flat("obs")
+        self._valid: Array = rollout.flat("valid")
+        self._scale_reward = RewardScaler(config.num_envs, config.gamma)
+        self._returns = Normalizer(1)  # Stays the identity unless values are normalised.
+        self._value_mean = self._returns.mean.numpy()
+        self._value_scale = self._returns.scale.numpy()
+        shape = config.horizon, config.num_envs
+        self._value, self._advantage, self._target = (np.zeros(shape, np.float32) for _ in range(3))
+        self.samples = Samples(
+            obs=as_tensors(self._obs),
+            action=torch.from_numpy(rollout.flat("action")),
+            log_prob=torch.from_numpy(rollout.flat("log_prob")),
+            valid=torch.from_numpy(self._valid),
+            value=torch.from_numpy(self._value).flatten(),
+            advantage=torch.from_numpy(self._advantage).flatten(),
+            target=torch.from_numpy(self._target).flatten(),
+        )
+
+    def refresh(self, last_obs: Observations) -> None:
+        """Takes in a full rollout, whose last step led to `last_obs`."""
+        config, rollout, network = self._config, self._rollout, self._network
+        reward, valid = rollout["reward"], rollout["valid"]
+        terminated, truncated = rollout["terminated"], rollout["truncated"]
+        network.policy.inputs.observe(self._obs, self._valid)
+        if config.normalize_reward:
+            reward = self._scale_reward(reward, terminated | truncated, valid)
+
+        # The row after an episode's end holds its final observation, so time limits bootstrap.
+        values = np.concatenate([network.values(self._obs), network.values(last_obs)])
+        values = values.reshape(-1, config.num_envs)
+        self._value[:] = values[:-1]
+        if config.normalize_value:
+            values = values / self._value_scale + self._value_mean
+        self._advantage[:], target = gae(
+            reward,
+            values[:-1],
+            values[1:],
+            terminated,
+            truncated,
+            gamma=config.gamma,
+            lam=config.gae_lambda,
+            valid=valid,
+        )
+        if config.normalize_value:
+            self._returns.update(target.reshape(-1, 1), self._valid)
+            target = (target - self._value_mean) * self._value_scale
+        self._target[:] = target
+
+    def explained_variance(self) -> dict[str, float]:
+        """How much of the latest targets' variance the critic foresaw, where they vary."""
+        target, value = self._target.ravel()[self._valid], self._value.ravel()[self._valid]
+        if len(target) < 2 or (variance := target.var()) == 0:
+            return {}
+        return {"explained_variance": float(1 - (target - value).var() / variance)}

@@ -1,0 +1,122 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+import torch
+from torch import Tensor
+
+from fastrl.algorithms.actor_critic import ActorCritic
+from fastrl.algorithms.advantages import AdvantageEstimator
+from fastrl.algorithms.learner import Setup, require_same_shape
+from fastrl.buffers.rollout import RolloutBuffer
+from fastrl.config.on_policy import PPOConfig
+from fastrl.config.optimizer import scheduled
+from fastrl.engine import Knobs, Meter, minimize
+from fastrl.nets.trunk import training_mode
+from fastrl.spec import Observations
+
+_ADAPTIVE_LR_RANGE = 1e-6, 1e-2
+
+
+def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, *, clip: Tensor) -> Tensor:
+    """The objective of eq. 7, negated. [B], [B] -> [B]."""
+    require_same_shape(log_ratio=log_ratio, advantage=advantage)
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, *, clip: Tensor | None) -> Tensor:
+    """Squared error, which gains nothing from moving further than `clip`. [B] each -> [B]."""
+    require_same_shape(value=value, old_value=old_value, target=target)
+    error = (value - target).square()
+    if clip is None:
+        return error
+    clipped = old_value + (value - old_value).clamp(-clip, clip)
+    return torch.maximum(error, (clipped - target).square())
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """An estimate of KL(old, new) from the old policy's samples, never negative. [B] -> [B]."""
+    return log_ratio.exp() - 1 - log_ratio
+
+
+def adapted_lr(lr: float, kl: float, desired_kl: float) -> float:
+    lowest, highest = _ADAPTIVE_LR_RANGE
+    if kl > 2 * desired_kl:
+        return max(lr / 1.5, min(lr, lowest))
+    if kl < desired_kl / 2:
+        return min(lr * 1.5, max(lr, highest))
+    return lr
+
+
+class PPO:
+    def __init__(self, config: PPOConfig, setup: Setup, rollout: RolloutBuffer) -> None:
+        self.config = config
+        self.rng = setup.rng
+        self.rollout = rollout
+        self.network = ActorCritic(config, setup)
+        self.policy = self.network.policy
+        self.estimator = AdvantageEstimator(config, self.network, rollout)
+        self.knobs = Knobs(
+            clip=config.clip,
+            value_clip=config.value_clip or 0,
+            value_coef=config.value_coef,
+            entropy_coef=config.entropy_coef,
+        )
+        self.meter = Meter("policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm")
+        self.rows = torch.zeros(config.rows_per_update, dtype=torch.int64)
+        self.gradient_steps = 0
+        self._compiled_step = setup.compile(self._gradient_step)
+
+    def _gradient_step(self) -> None:
+        config, knobs = self.config, self.knobs
+        batch = self.estimator.samples.take(self.rows)
+        with training_mode(self.network):
+            distribution, value = self.network(batch.obs)
+        log_ratio = torch.where(
+            batch.valid, distribution.log_prob(batch.action) - batch.log_prob, 0
+        )
+        advantage = (
+            batch.standardized_advantage() if config.normalize_advantage else batch.advantage
+        )
+        value_clip = knobs.value_clip if config.value_clip else None
+
+        actor = batch.mean(clipped_policy_loss(log_ratio, advantage, clip=knobs.clip))
+        critic = batch.mean(value_loss(value, batch.value, batch.target, clip=value_clip))
+        entropy = batch.mean(distribution.entropy())
+        loss = actor + knobs.value_coef * critic - knobs.entropy_coef * entropy
+        self.meter.add(
+            policy_loss=actor,
+            value_loss=critic,
+            entropy=entropy,
+            kl=batch.mean(approximate_kl(log_ratio)),
+            clipped=batch.mean(((log_ratio.exp() - 1).abs() > knobs.clip).float()),
+            grad_norm=minimize(loss, *self.network.optimizers),
+        )
+
+    def update(self, last_obs: Observations, progress: float) -> None:
+        config = self.config
+        self.network.follow_schedules(progress)
+        self.knobs.set("clip", scheduled(config.clip, config.clip_schedule, progress))
+        self.estimator.refresh(last_obs)
+        for _ in range(config.epochs):
+            kl = self._epoch()
+            for optimizer in self.network.optimizers:
+                if optimizer.config.schedule == "adaptive":
+                    lr = adapted_lr(optimizer.knobs.get("lr"), kl, config.desired_kl)
+                    optimizer.knobs.set("lr", lr)
+            if config.target_kl and kl > config.target_kl:
+                break
+        self.meter.require_finite()
+
+    def _epoch(self) -> float:
+        """One pass over the rollout. Gives its mean KL."""
+        kl_before, rows = self.meter.total("kl"), self.rows.numpy()
+        minibatches = self.rollout.minibatches(len(rows), self.rng)
+        for minibatch in minibatches:
+            rows[:] = minibatch
+            self._compiled_step()
+        self.gradient_steps += len(minibatches)
+        return (self.meter.total("kl") - kl_before) / len(minibatches)
+
+    def pop_metrics(self) -> dict[str, float]:
+        rates = self.network.learning_rates()
+        return self.meter.pop_means() | self.estimator.explained_variance() | rates

@@ -1,0 +1,161 @@
+"""Time-major storage for the latest steps of on-policy algorithms."""
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastrl.spec import Array
+
+
+class RolloutBuffer:
+    """`horizon` steps of `num_envs` environments, in arrays [T, N, ...] that never move.
+
+    Fields are named by the caller, and each is an array or a dict of arrays. Their shapes and
+    dtypes come from `example`, which is like the keywords of one `add`, or else from the first
+    `add`. Not thread-safe.
+    """
+
+    def __init__(
+        self, horizon: int, num_envs: int = 1, *, example: Mapping[str, Any] | None = None
+    ) -> None:
+        self.horizon = _positive("horizon", horizon)
+        self.num_envs = _positive("num_envs", num_envs)
+        self._steps = 0
+        self._fields: dict[str, Any] = {} if example is None else self._allocate(example)
+
+    def __len__(self) -> int:
+        """Steps added since the last `clear`."""
+        return self._steps
+
+    @property
+    def full(self) -> bool:
+        return self._steps == self.horizon
+
+    def add(self, **step: Any) -> None:
+        """Appends one step: for each field, a row per environment."""
+        if self._steps == self.horizon:
+            raise ValueError(f"the rollout already holds its {self.horizon} steps; call clear()")
+        fields = self._fields or self._allocate(step)
+        _write(fields, step, self._steps, "")
+        self._fields = fields
+        self._steps += 1
+
+    def clear(self) -> None:
+        """Starts the next rollout, in the same arrays."""
+        self._steps = 0
+
+    def __getitem__(self, name: str) -> Any:
+        """A field's storage, [horizon, N, ...]. Only its first `len(self)` steps are current."""
+        if name not in self._fields:
+            raise KeyError(f"the rollout has no field {name!r}, only {list(self._fields)}")
+        return self._fields[name]
+
+    def flat(self, name: str) -> Any:
+        """The same storage as [horizon * N, ...], in which step t of env n is row t * N + n."""
+        return _merge_leading_axes(self[name])
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Array:
+        """One shuffled pass over the steps held: int64 [minibatches, rows], to index `flat`.
+
+        All minibatches have one length, at most `size`. Where the rows do not divide evenly, a
+        few come twice.
+        """
+        total = self._steps * self.num_envs
+        if total == 0:
+            raise ValueError("the rollout is empty; call add() first")
+        count = math.ceil(total / _positive("size", size))
+        return np.resize(rng.permutation(total), (count, math.ceil(total / count)))
+
+    def _allocate(self, example: Mapping[str, Any]) -> dict[str, Any]:
+        rows = _as_rows(example, self.num_envs, "")
+        require_memory(self.horizon * _bytes(rows), f"a rollout of {self.horizon:,} steps")
+        return _zeros(rows, self.horizon)
+
+
+def _positive(name: str, value: int) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return operator.index(value)
+
+
+def _as_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be an array of numbers, not {type(value).__name__}")
+    return array
+
+
+def _as_rows(step: Mapping[str, Any], num_envs: int, prefix: str) -> dict[str, Any]:
+    if not step:
+        raise ValueError(f"{prefix.removesuffix('.') or 'a step'} has no fields")
+    rows: dict[str, Any] = {}
+    for key, value in step.items():
+        if isinstance(value, Mapping):
+            rows[key] = _as_rows(value, num_envs, f"{prefix}{key}.")
+            continue
+        array = _as_array(f"{prefix}{key}", value)
+        if num_envs == 1 and array.shape[:1] != (1,):
+            array = array[None]
+        if array.shape[:1] != (num_envs,):
+            raise ValueError(
+                f"{prefix}{key} has shape {array.shape}; expected a row for each of {num_envs} envs"
+            )
+        rows[key] = array
+    return rows
+
+
+def _bytes(rows: Any) -> int:
+    return sum(map(_bytes, rows.values())) if isinstance(rows, dict) else rows.nbytes
+
+
+def _zeros(rows: Any, horizon: int) -> Any:
+    if isinstance(rows, dict):
+        return {key: _zeros(part, horizon) for key, part in rows.items()}
+    return np.zeros((horizon, *rows.shape), rows.dtype)
+
+
+def _merge_leading_axes(field: Any) -> Any:
+    if isinstance(field, dict):
+        return {key: _merge_leading_axes(part) for key, part in field.items()}
+    return field.reshape(field.shape[0] * field.shape[1], *field.shape[2:])
+
+
+def _write(fields: dict[str, Any], step: Any, time: int, prefix: str) -> None:
+    if not isinstance(step, dict | Mapping) or step.keys() != fields.keys():
+        came = list(step) if isinstance(step, Mapping) else type(step).__name__
+        raise ValueError(
+            f"{prefix.removesuffix('.') or 'add'} needs the fields {list(fields)}, not {came}"
+        )
+    for key, storage in fields.items():
+        value = step[key]
+        if type(storage) is dict:
+            _write(storage, value, time, f"{prefix}{key}.")
+        elif (
+            type(value) is np.ndarray
+            and value.dtype is storage.dtype
+            and value.shape == storage.shape[1:]
+        ):
+            storage[time] = value
+        else:
+            storage[time] = _converted(f"{prefix}{key}", value, storage)
+
+
+def _converted(name: str, value: Any, storage: Array) -> Array:
+    array, shape = _as_array(name, value), storage.shape[1:]
+    if shape not in (array.shape, (1, *array.shape)):
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(storage.dtype)
+    if storage.dtype.kind != "f" and not np.array_equal(converted, array):
+        raise TypeError(f"{name} holds {array.dtype} values that its {storage.dtype} cannot keep")
+    return converted
+
+
+def require_memory(n: int, what: str) -> None:
+    pass

@@ -1,0 +1,102 @@
+"""`fastrl eval`, `envs` and `info`. Each imports the library only after its flags are read."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import FlagCreatePairsOff, Positional
+
+from fastrl.cli.encoders import import_encoder
+from fastrl.cli.flags import EnvOptions, env_options, parse
+from fastrl.errors import unknown_name
+
+
+@dataclass(frozen=True)
+class _EvalFlags:
+    """Play a stored policy's likeliest actions, and report its returns."""
+
+    run: Positional[Path]
+    """The run folder."""
+    episodes: int | None = None
+    """By default the run's eval_episodes."""
+    seed: int | None = None
+    """By default the run's, which repeats the episodes of its eval_return."""
+    checkpoint: Literal["last", "best"] = "last"
+    """The policy at the end, or at its best periodic evaluation."""
+    env: str | None = None
+    """Play here instead. A run on your own env needs it named again."""
+    env_option: EnvOptions = ()
+    encoder: str | None = None
+    """module:name of the encoder that the run was trained with."""
+    json: FlagCreatePairsOff[bool] = False
+    """Print one JSON object."""
+
+
+def evaluate(arguments: list[str]) -> None:
+    """Report the returns of a stored policy."""
+    flags: _EvalFlags = parse(_EvalFlags, arguments, "fastrl eval")
+    from fastrl import api
+
+    result = api.evaluate(
+        flags.run,
+        episodes=flags.episodes,
+        seed=flags.seed,
+        checkpoint=flags.checkpoint,
+        env=flags.env,
+        env_option=env_options(flags.env_option),
+        encoder=import_encoder(flags.encoder),
+    )
+    mean, deviation = result.mean_return, result.std_return
+    if flags.json:
+        print(json.dumps({"mean_return": mean, "std_return": deviation, **asdict(result)}))
+    else:
+        success = "" if result.success_rate is None else f", {result.success_rate:.0%} successful"
+        print(f"return {mean:,.1f} ± {deviation:,.1f} over {len(result.returns)} episodes{success}")
+
+
+@dataclass(frozen=True)
+class _EnvsFlags:
+    """List environments, as `fastrl train` takes their names."""
+
+    text: Positional[str] = ""
+    """Only the names that contain this, in any letter case."""
+
+
+def envs(arguments: list[str]) -> None:
+    """List the environments."""
+    text = parse(_EnvsFlags, arguments, "fastrl envs").text
+    from fastrl.envs import list_envs
+
+    known = list_envs()
+    names = known["envpool"] + [f"gym:{name}" for name in known["gymnasium"]]
+    matches = [name for name in names if text.casefold() in name.casefold()]
+    if not matches:
+        raise unknown_name("environment", text, names)
+    print("\n".join(matches))
+
+
+@dataclass(frozen=True)
+class _InfoFlags:
+    """Show versions, the SIMD variant in use, CUDA and the compile cache."""
+
+
+def info(arguments: list[str]) -> None:
+    """Show versions, the SIMD variant, CUDA and the cache."""
+    parse(_InfoFlags, arguments, "fastrl info")
+    import torch
+
+    from fastrl import _core
+    from fastrl.engine.cache import cache_entries, cache_folder
+    from fastrl.engine.compiler import find_cpp_compiler
+    from fastrl.runs.machine import describe_machine
+
+    sizes = [entry.stat().st_size for entry in cache_entries()]
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no device"
+    facts = describe_machine() | {
+        "simd": f"{_core.simd_variant()} (of {', '.join(_core.simd_variants())})",
+        "cuda": f"{gpu}; torch is built for {torch.version.cuda or 'the CPU only'}",
+        "compiler": find_cpp_compiler() or "none, so updates run eagerly",
+        "cache": f"{cache_folder()} ({len(sizes)} updates, {sum(sizes) / 1e6:.1f} MB)",
+    }
+    print("\n".join(f"{name:<11}{value}" for name, value in facts.items()))

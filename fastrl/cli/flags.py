@@ -1,0 +1,124 @@
+"""Flags, derived from the same dataclasses as the keys of config files."""
+
+import dataclasses
+import tomllib
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import tyro
+
+from fastrl.config.settings import NONE, Setting, settings_of
+from fastrl.errors import UsageError, unknown_name
+
+EnvOptions = Annotated[
+    tuple[str, ...],
+    tyro.conf.arg(metavar="KEY=VALUE", help="Passed to the environment when it is made."),
+]
+
+
+def parse(schema: type, arguments: list[str], prog: str) -> Any:
+    """Fills a dataclass. A flag that takes several values may also be repeated."""
+    fields = {field.name: field for field in dataclasses.fields(schema)}
+    flags = [f"--{name.replace('_', '-')}" for name in fields]
+    negations = [f"--no-{flag[2:]}" for flag in flags if fields[_name_of(flag)].default in (0, 1)]
+    for flag in _flags_in(arguments):
+        if flag not in (*flags, *negations, "--help"):
+            raise unknown_name("flag", flag, flags)
+    lists = {f for f in flags if isinstance(fields[_name_of(f)].default, tuple)}
+    return tyro.cli(schema, args=_merge_repeats(arguments, lists), prog=prog)
+
+
+def with_settings(base: type, config_type: type) -> type:
+    """`base` with a flag for each setting. Values stay text, for the config to convert."""
+    fields = [(each.name, *_as_flag(each)) for each in settings_of(config_type).values()]
+    schema = dataclasses.make_dataclass("Flags", fields, bases=(base,), frozen=True, kw_only=True)
+    schema.__doc__ = f"{config_type.__doc__} An environment's preset may replace these defaults."
+    return schema
+
+
+def given_settings(parsed: Any, config_type: type, arguments: list[str]) -> dict[str, Any]:
+    """Only what was typed: a flag beats the preset even where it repeats the default."""
+    typed = {_name_of(flag) for flag in _flags_in(arguments)}
+    given = {
+        name: getattr(parsed, name)
+        for name in settings_of(config_type)
+        if {name, f"no_{name}"} & typed
+    }
+    if "env_option" in given:
+        given["env_option"] = env_options(given["env_option"])
+    return given
+
+
+def env_options(pairs: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise UsageError(f"--env-option takes key=value, not {pair!r}")
+        options[key] = _literal(text)
+    return options
+
+
+def _literal(text: str) -> Any:
+    """A TOML value, or Python's spelling of a constant; any other text stays text."""
+    constants = {"True": True, "False": False, "None": None}
+    if text in constants:
+        return constants[text]
+    try:
+        return float(text) if text.lstrip("-")[:1] == "." else tomllib.loads(f"v = {text}")["v"]
+    except ValueError:
+        return text
+
+
+def _as_flag(setting: Setting) -> tuple[Any, Any]:
+    hint, default = setting.type, setting.default
+    origin = get_origin(hint)
+    if origin is dict:
+        return EnvOptions, ()
+    described = tyro.conf.arg(
+        help=setting.rule.help.replace("%", "%%"), metavar=None if hint is bool else _metavar(hint)
+    )
+    if hint is bool:
+        return Annotated[bool, described], default
+    if origin is tuple:
+        return Annotated[tuple[str, ...], described], tuple(map(str, default))
+    return Annotated[str, described], NONE if default is None else str(default)
+
+
+def _metavar(hint: Any) -> str:
+    arguments = get_args(hint)
+    if NoneType in arguments:
+        return f"{_metavar(arguments[0])}|{NONE}"
+    if get_origin(hint) is Literal:
+        return "|".join(arguments)
+    if get_origin(hint) is tuple:
+        return f"[{_metavar(arguments[0])} ...]"
+    return hint.__name__.upper()
+
+
+def _flags_in(arguments: list[str]) -> list[str]:
+    return [word.partition("=")[0].replace("_", "-") for word in arguments if word[:2] == "--"]
+
+
+def _name_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def _merge_repeats(arguments: list[str], lists: set[str]) -> list[str]:
+    """`--a 1 --b 2 --a 3` -> `--a 1 3 --b 2`, where `--a` takes a list."""
+    groups: list[list[str]] = [[]]
+    current = groups[0]
+    for word in arguments:
+        if not word.startswith("--"):
+            current.append(word)
+            continue
+        (flag,) = _flags_in([word])
+        current = [flag] if flag in lists else [word]
+        current = next(
+            (group for group in groups if flag in lists and group[:1] == [flag]), current
+        )
+        if not any(current is group for group in groups):
+            groups.append(current)
+        if flag in lists and "=" in word:
+            current.append(word.partition("=")[2])
+    return [word for group in groups for word in group]

@@ -1,0 +1,1 @@
+"""Acting in environments: to gather experience, and to evaluate."""

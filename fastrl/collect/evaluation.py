@@ -1,0 +1,49 @@
+"""Plays whole episodes with a policy's likeliest actions."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fastrl.collect.actor import make_actor
+from fastrl.envs import Envs, Episode
+from fastrl.nets.policy import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    returns: list[float]
+    lengths: list[int]
+    success_rate: float | None  # Where the environment reports success.
+
+    @property
+    def mean_return(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def std_return(self) -> float:
+        return statistics.pstdev(self.returns)
+
+
+def success_rate(episodes: Iterable[Episode]) -> float | None:
+    outcomes = [episode.success for episode in episodes if episode.success is not None]
+    return statistics.fmean(outcomes) if outcomes else None
+
+
+def play(policy: Policy, envs: Envs, episodes: int) -> Evaluation:
+    """Each env owes a fixed share; taking the first episodes to end would favour short ones."""
+    actor = make_actor(policy)
+    owed = [len(range(env, episodes, envs.num_envs)) for env in range(envs.num_envs)]
+    played: list[Episode] = []
+    obs = envs.reset()
+    while len(played) < episodes:
+        obs = envs.step(policy.mapping.in_env_units(actor(obs, None)[0])).obs
+        for episode in envs.pop_episodes():
+            if owed[episode.env]:
+                owed[episode.env] -= 1
+                played.append(episode)
+    played.sort(key=lambda episode: episode.env)
+    return Evaluation(
+        returns=[episode.score for episode in played],
+        lengths=[episode.length for episode in played],
+        success_rate=success_rate(played),
+    )

@@ -1,0 +1,130 @@
+"""Logs, evaluates and saves a run, each at its own period."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+from fastrl.algorithms.learner import Learner
+from fastrl.collect.evaluation import Evaluation, success_rate
+from fastrl.envs import Envs
+from fastrl.runs.checkpoints import write_policy
+from fastrl.runs.folder import Checkpoint, RunFolder
+from fastrl.runs.metrics import MetricsLog
+from fastrl.training.run import Callback, Run
+from fastrl.training.seeds import Stream
+
+_MAX_DEFAULT_LOG_PERIOD = 50_000
+
+
+class Period:
+    """Comes due once each time the step count passes a multiple of `steps`; never for 0."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._next = steps or math.inf
+
+    def due(self, env_steps: int) -> bool:
+        if env_steps < self._next:
+            return False
+        self._next = (env_steps // self._steps + 1) * self._steps
+        return True
+
+
+class Monitor:
+    def __init__(
+        self,
+        run: Run,
+        envs: Envs,
+        learner: Learner,
+        *,
+        evaluate: Callable[[Stream], Evaluation],
+        callbacks: Sequence[Callback],
+        encoder: str | None,
+    ) -> None:
+        self._run = run
+        self._envs = envs
+        self._learner = learner
+        self._evaluate = evaluate
+        self._callbacks = callbacks
+        self._encoder = encoder
+        self._folder = RunFolder(run.path)
+        self._log = MetricsLog(self._folder)
+
+        config = run.config
+        tenth, hundredth = math.ceil(config.steps / 10), math.ceil(config.steps / 100)
+        self._logging = Period(config.log_every or min(hundredth, _MAX_DEFAULT_LOG_PERIOD))
+        self._evaluating = Period(tenth if config.eval_every is None else config.eval_every)
+        self._saving = Period(tenth if config.checkpoint_every is None else config.checkpoint_every)
+
+        self.best_return: float | None = None
+        self._logged_steps, self._logged_seconds = 0, 0.0
+        self._clock_start = time.perf_counter()
+
+    @property
+    def train_seconds(self) -> float:
+        """Since training began, without the time spent evaluating."""
+        return time.perf_counter() - self._clock_start
+
+    def after_update(self) -> None:
+        steps = self._run.env_steps = self._envs.steps
+        if self._saving.due(steps):
+            self.save("last")
+        evaluation = self._evaluate_and_keep_best() if self._evaluating.due(steps) else {}
+        if self._logging.due(steps) or evaluation:
+            self._log_row(evaluation)
+
+    def finish(self) -> None:
+        """Saves the policy as it is now, and logs what no row holds yet."""
+        self._run.env_steps = self._envs.steps
+        self.save("last")
+        if self._logged_steps < self._run.env_steps:
+            self._log_row({})
+
+    def close(self) -> None:
+        self._log.close()
+
+    def save(self, which: Checkpoint) -> None:
+        path, run = self._folder.checkpoint(which), self._run
+        write_policy(path, run.policy, env_steps=run.env_steps, encoder=self._encoder)
+
+    def _evaluate_and_keep_best(self) -> dict[str, float]:
+        paused = time.perf_counter()
+        evaluation = self._evaluate(Stream.PERIODIC_EVALUATION)
+        if self.best_return is None or evaluation.mean_return >= self.best_return:
+            self.best_return = evaluation.mean_return
+            self.save("best")
+        for callback in self._callbacks:
+            callback.on_evaluation(self._run, evaluation)
+        self._clock_start += time.perf_counter() - paused
+        metrics = {"eval/return": evaluation.mean_return}
+        if evaluation.success_rate is not None:
+            metrics["eval/success_rate"] = evaluation.success_rate
+        return metrics
+
+    def _log_row(self, evaluation: dict[str, float]) -> None:
+        steps, seconds = self._run.env_steps, self.train_seconds
+        metrics = {
+            "gradient_steps": self._learner.gradient_steps,
+            "train_seconds": seconds,
+            "steps_per_second": (steps - self._logged_steps) / (seconds - self._logged_seconds),
+            **self._episode_metrics(),
+            **evaluation,
+            **{f"train/{name}": value for name, value in self._learner.pop_metrics().items()},
+            **{f"info/{name}": value for name, value in self._envs.pop_info().items()},
+        }
+        self._logged_steps, self._logged_seconds = steps, seconds
+        for callback in self._callbacks:
+            callback.on_log(self._run, metrics)
+        self._log.write(steps, metrics)
+
+    def _episode_metrics(self) -> dict[str, float]:
+        if not (episodes := self._envs.pop_episodes()):
+            return {}
+        metrics = {
+            "episode/return": statistics.fmean(episode.score for episode in episodes),
+            "episode/length": statistics.fmean(episode.length for episode in episodes),
+        }
+        if (rate := success_rate(episodes)) is not None:
+            metrics["episode/success_rate"] = rate
+        return metrics

@@ -1,0 +1,21 @@
+"""The independent random streams that derive from one seed."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    ENVS = 0
+    NETWORKS = 1
+    ACTOR = 2
+    LEARNER = 3
+    PERIODIC_EVALUATION = 4  # Selects the best policy, so it cannot also judge it.
+    FINAL_EVALUATION = 5
+    REPLAY = 6
+
+    def seed(self, run_seed: int) -> int:
+        return int(np.random.SeedSequence(run_seed, spawn_key=[self]).generate_state(1)[0])
+
+    def rng(self, run_seed: int) -> np.random.Generator:
+        return np.random.default_rng(self.seed(run_seed))
