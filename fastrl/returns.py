@@ -112,7 +112,7 @@ def _convert_and_run(
         None if valid is None else _as_flags("valid", valid),
         *settings,
     )
-    if not any(map(_is_tensor, (*numbers.values(), terminated, truncated, valid))):
+    if not any(map(_came_from_torch, (*numbers.values(), terminated, truncated, valid))):
         return result
     to_tensor = sys.modules["torch"].from_numpy
     return tuple(map(to_tensor, result)) if isinstance(result, tuple) else to_tensor(result)
@@ -158,6 +158,10 @@ def _as_array(name: str, steps: Steps) -> Array:
 def _is_tensor(steps: Steps) -> bool:
     # Nobody can hold a tensor before torch is imported, so there is never a need to import it.
     return isinstance(steps, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _came_from_torch(steps: Steps) -> bool:
+    return _is_tensor(steps[0] if isinstance(steps, list | tuple) and steps else steps)
 
 
 def _tensor_to_array(name: str, tensor: Any) -> Array:

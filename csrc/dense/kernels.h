@@ -12,10 +12,12 @@
 namespace fastrl {
 namespace {
 
-// 6 units x 2 vectors of sums, 2 inputs and a weight fill 15 of AVX2's 16 registers.
-constexpr size_t kTileUnits = 6;
-constexpr size_t kTileVectors = 2;
-static_assert(kTileVectors * kLanes <= kBlockRows);
+static_assert(2 * kLanes <= kBlockRows);
+
+// How many units are summed together. 6 units x 2 vectors, 2 inputs and a weight fill 15 of AVX2's
+// 16 registers. With one vector, it takes 8 sums to keep two multipliers busy.
+template <size_t kVectors>
+constexpr size_t kTileUnits = kVectors == 2 ? 6 : 8;
 
 // Rounds `size` up to whole vectors.
 void Activate(Activation activation, float* values, size_t size) {
@@ -28,7 +30,7 @@ void Activate(Activation activation, float* values, size_t size) {
 }
 
 // Computes the layer's units from `first` on. `in` and `out` are [units, kVectors * kLanes].
-template <size_t kVectors, size_t kUnits = kTileUnits>
+template <size_t kVectors, size_t kUnits = kTileUnits<kVectors>>
 void MultiplyBlock(const Layer layer, const float* in, float* out, size_t first = 0) {
   for (; first + kUnits <= layer.outputs; first += kUnits) {
     const float* weight = layer.weight + first * layer.inputs;
@@ -54,7 +56,8 @@ void MultiplyBlock(const Layer layer, const float* in, float* out, size_t first 
     }
   }
   // What remains goes in ever smaller tiles: 4, 2, 1.
-  if constexpr (kUnits > 1) MultiplyBlock<kVectors, kUnits * 2 / 3>(layer, in, out, first);
+  if constexpr (kUnits > 1)
+    MultiplyBlock<kVectors, (kUnits > 4 ? 4 : kUnits / 2)>(layer, in, out, first);
 }
 
 Quad FoldToQuad(Floats x) {
@@ -132,9 +135,9 @@ size_t ForwardBlock(const Network& network, const float* inputs, size_t rows, fl
 // The order of a row's additions, and so its last bits, depends on its place in the batch.
 void Forward(Network network, const float* inputs, size_t rows, float* outputs, float* scratch) {
   while (rows > 0) {
-    const auto forward_block = rows > kLanes       ? ForwardBlock<kTileVectors * kLanes>
-                               : rows > kLanes / 2 ? ForwardBlock<kLanes>
-                                                   : ForwardBlock<1>;
+    const auto forward_block = rows > kLanes ? ForwardBlock<2 * kLanes>
+                               : rows >= 4   ? ForwardBlock<kLanes>
+                                             : ForwardBlock<1>;
     const size_t done = forward_block(network, inputs, rows, outputs, scratch);
     inputs += done * network.layers[0].inputs;
     outputs += done * network.layers[network.depth - 1].outputs;

@@ -43,8 +43,9 @@ template <class Rule>
     return;
   }
   __builtin_memset(carries, 0, rollout.envs * sizeof(float));
+  // With rows read backwards too, each array is one unbroken stream for the CPU to prefetch.
   for (size_t t = rollout.horizon; t-- > 0;) {
-    ForEachChunk(rollout.envs, [&]<class V>(V, size_t env) {
+    ForEachChunkBackwards(rollout.envs, [&]<class V>(V, size_t env) {
       Store(carries + env, rule(t * rollout.envs + env, Load<V>(carries + env)));
     });
   }
@@ -108,7 +109,7 @@ V WindowReturn(const Rollout& rollout, size_t i, size_t length, float gamma) {
 [[gnu::flatten]] void NStepReturns(Rollout rollout, size_t n, float gamma, Estimates out) {
   // Windows that end before the last row share nothing, so a vector may span time as well as envs.
   const size_t early_rows = n < rollout.horizon ? rollout.horizon - n : 0;
-  ForEachChunk(early_rows * rollout.envs, [&]<class V>(V, size_t i) {
+  ForEachChunkBackwards(early_rows * rollout.envs, [&]<class V>(V, size_t i) {
     Store(out.target + i, WindowReturn<V>(rollout, i, n, gamma));
   });
 

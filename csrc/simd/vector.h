@@ -82,15 +82,15 @@ V AtLeast(V x, float limit) {
   return limit > x ? Broadcast<V>(limit) : x;
 }
 
-// Calls `visit(V{}, i)` on chunks that tile [0, size), with V as wide as still fits.
+// Calls `visit(V{}, i)` on chunks that tile [0, size), last first, with V as wide as still fits.
 template <class Visitor>
-[[gnu::always_inline]] inline void ForEachChunk(size_t size, Visitor visit) {
-  size_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) visit(Floats{}, i);
+[[gnu::always_inline]] inline void ForEachChunkBackwards(size_t size, Visitor visit) {
+  size_t i = size;
+  while (i >= kLanes) visit(Floats{}, i -= kLanes);
   if constexpr (kLanes > 4) {
-    for (; i + 4 <= size; i += 4) visit(Quad{}, i);
+    while (i >= 4) visit(Quad{}, i -= 4);
   }
-  for (; i < size; ++i) visit(float{}, i);
+  while (i >= 1) visit(float{}, i -= 1);
 }
 
 }  // namespace

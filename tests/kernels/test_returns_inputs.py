@@ -43,7 +43,7 @@ def all_results(steps):
     [
         pytest.param(np.ndarray.tolist, np.ndarray, id="lists"),
         pytest.param(list, np.ndarray, id="lists of arrays"),
-        pytest.param(lambda x: list(with_grad(x)), np.ndarray, id="lists of tensors"),
+        pytest.param(lambda x: list(with_grad(x)), torch.Tensor, id="lists of tensors"),
         pytest.param(lambda x: x.astype(np.float64), np.ndarray, id="float64 and 0/1 flags"),
         pytest.param(lambda x: x.astype(">f4"), np.ndarray, id="big-endian"),
         pytest.param(np.asfortranarray, np.ndarray, id="transposed"),

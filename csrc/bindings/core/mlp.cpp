@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "bindings/core/arrays.h"
+#include "bindings/core/objects.h"
 #include "dense/heads.h"
 
 namespace fastrl {
@@ -147,9 +148,10 @@ const T* Advance(const T* optional, size_t count) {
   return optional ? optional + count : nullptr;
 }
 
-py::array BindForward(const BoundMlp& self, py::handle inputs) {
-  const Batch batch(self.mlp, inputs);
-  const size_t width = self.mlp.outputs();
+py::array BindForward(py::handle self, py::handle inputs) {
+  const Mlp& mlp = Constructed<BoundMlp>(self).mlp;
+  const Batch batch(mlp, inputs);
+  const size_t width = mlp.outputs();
   const Output<float> result(batch.rows(), width);
   batch.Run([&](size_t row, const float* outputs) {
     std::copy_n(outputs, width, result.data + row * width);
@@ -157,10 +159,11 @@ py::array BindForward(const BoundMlp& self, py::handle inputs) {
   return result.array;
 }
 
-py::tuple BindActCategorical(const BoundMlp& self, py::handle inputs,
-                             const std::vector<int64_t>& sizes, py::handle mask, py::handle noise) {
-  const Batch batch(self.mlp, inputs);
-  const size_t width = self.mlp.outputs(), choices = sizes.size();
+py::tuple BindActCategorical(py::handle self, py::handle inputs, const std::vector<int64_t>& sizes,
+                             py::handle mask, py::handle noise) {
+  const Mlp& mlp = Constructed<BoundMlp>(self).mlp;
+  const Batch batch(mlp, inputs);
+  const size_t width = mlp.outputs(), choices = sizes.size();
   if (const size_t sum = CheckedSum(sizes); sum != width) {
     throw py::value_error("sizes add up to " + to_string(sum) + "; expected the network's " +
                           to_string(width) + " outputs");
@@ -180,10 +183,11 @@ py::tuple BindActCategorical(const BoundMlp& self, py::handle inputs,
   return py::make_tuple(indices.array, log_prob.array);
 }
 
-py::tuple BindActGaussian(const BoundMlp& self, py::handle inputs, py::handle log_std,
+py::tuple BindActGaussian(py::handle self, py::handle inputs, py::handle log_std,
                           py::handle noise) {
-  const Batch batch(self.mlp, inputs);
-  const size_t width = self.mlp.outputs();
+  const Mlp& mlp = Constructed<BoundMlp>(self).mlp;
+  const Batch batch(mlp, inputs);
+  const size_t width = mlp.outputs();
   const GaussianHead head({ArrayArg("log_std", log_std).WithSize(width).Read<float>(), width});
   const float* normal = ReadOptional<float>("noise", noise, {batch.rows(), width});
   const Output<float> action(batch.rows(), width), log_prob(batch.rows());
@@ -193,11 +197,12 @@ py::tuple BindActGaussian(const BoundMlp& self, py::handle inputs, py::handle lo
   return py::make_tuple(action.array, log_prob.array);
 }
 
-py::tuple BindActSquashed(const BoundMlp& self, py::handle inputs,
-                          std::pair<float, float> log_std_range, py::handle noise) {
-  const Batch batch(self.mlp, inputs);
-  if (self.mlp.outputs() % 2) {
-    throw py::value_error("the network has " + to_string(self.mlp.outputs()) +
+py::tuple BindActSquashed(py::handle self, py::handle inputs, std::pair<float, float> log_std_range,
+                          py::handle noise) {
+  const Mlp& mlp = Constructed<BoundMlp>(self).mlp;
+  const Batch batch(mlp, inputs);
+  if (mlp.outputs() % 2) {
+    throw py::value_error("the network has " + to_string(mlp.outputs()) +
                           " outputs; expected an even number, a mean and a deviation per action");
   }
   const float low = log_std_range.first, high = log_std_range.second;
@@ -205,7 +210,7 @@ py::tuple BindActSquashed(const BoundMlp& self, py::handle inputs,
     throw py::value_error("log_std_range is (" + to_string(low) + ", " + to_string(high) +
                           "); expected (low, high)");
   }
-  const size_t width = self.mlp.outputs() / 2;
+  const size_t width = mlp.outputs() / 2;
   const float* normal = ReadOptional<float>("noise", noise, {batch.rows(), width});
   const Output<float> action(batch.rows(), width), log_prob(batch.rows());
   batch.Run([&](size_t row, const float* outputs) {
@@ -224,6 +229,7 @@ void DefineMlp(py::module_& module) {
            "mean"_a = py::none(), "scale"_a = py::none(),
            "limit"_a = std::numeric_limits<float>::infinity(), "sizes"_a = py::tuple(),
            "starts"_a = py::tuple())
+      .def("__reduce__", RefusePickling)
       .def("forward", BindForward, "inputs"_a)
       .def("act_categorical", BindActCategorical, "inputs"_a, "sizes"_a, "mask"_a, "noise"_a)
       .def("act_gaussian", BindActGaussian, "inputs"_a, "log_std"_a, "noise"_a)

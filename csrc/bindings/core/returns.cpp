@@ -86,7 +86,9 @@ class RolloutArgs {
 template <size_t kCount, class Kernel>
 std::array<py::array, kCount> Estimate(const RolloutArgs& args, Kernel kernel) {
   constexpr size_t kLine = 64, kLineFloats = kLine / sizeof(float);
-  const size_t stride = (args.size() + kLineFloats - 1) / kLineFloats * kLineFloats;
+  // Arrays a whole number of pages apart would compete for the same cache sets.
+  constexpr size_t kGapLines = 17;
+  const size_t stride = (args.size() / kLineFloats + kGapLines) * kLineFloats;
   const Output<float> block(kCount * stride + args.envs() + kLineFloats);
   float* start = block.data + -reinterpret_cast<uintptr_t>(block.data) % kLine / sizeof(float);
   float* target = start + (kCount - 1) * stride;

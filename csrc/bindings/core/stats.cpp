@@ -1,4 +1,5 @@
 #include "bindings/core/arrays.h"
+#include "bindings/core/objects.h"
 #include "stats/episode_tracker.h"
 #include "stats/guards.h"
 #include "stats/moments.h"
@@ -37,8 +38,9 @@ EpisodeTracker MakeTracker(int64_t num_envs) {
 }
 
 // The tracker's methods keep the GIL, which is what serialises them.
-py::tuple BindRecord(EpisodeTracker& tracker, py::handle reward, py::handle terminated,
+py::tuple BindRecord(py::handle self, py::handle reward, py::handle terminated,
                      py::handle truncated, py::handle score, py::handle game_over) {
+  auto& tracker = Constructed<EpisodeTracker>(self);
   const size_t envs = tracker.num_envs();
   const EpisodeTracker::Step step{
       .reward = ArrayArg("reward", reward).WithShape({envs}).Write<float>(),
@@ -52,9 +54,9 @@ py::tuple BindRecord(EpisodeTracker& tracker, py::handle reward, py::handle term
   return py::make_tuple(valid.array, counts.valid_rows, counts.finished_episodes);
 }
 
-py::list BindPopFinished(EpisodeTracker& tracker) {
+py::list BindPopFinished(py::handle self) {
   py::list episodes;
-  for (const auto& [env, total, length] : tracker.PopFinished()) {
+  for (const auto& [env, total, length] : Constructed<EpisodeTracker>(self).PopFinished()) {
     episodes.append(py::make_tuple(env, total, length));
   }
   return episodes;
@@ -69,10 +71,11 @@ void DefineStats(py::module_& module) {
   module.def("update_moments", BindUpdateMoments, "moments"_a, "values"_a, "valid"_a = py::none());
   py::class_<EpisodeTracker>(module, "EpisodeTracker")
       .def(py::init(&MakeTracker), "num_envs"_a)
+      .def("__reduce__", RefusePickling)
       .def("record", BindRecord, "reward"_a, "terminated"_a, "truncated"_a, "score"_a = py::none(),
            "game_over"_a = py::none())
       .def("pop_finished", BindPopFinished)
-      .def("restart", [](EpisodeTracker& tracker) { tracker.Restart(); });
+      .def("restart", [](py::handle self) { Constructed<EpisodeTracker>(self).Restart(); });
 }
 
 }  // namespace fastrl
