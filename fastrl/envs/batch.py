@@ -10,7 +10,7 @@ import numpy as np
 from fastrl import _core
 from fastrl.envs.actions import BoxConverter, DiscreteConverter
 from fastrl.envs.history import History
-from fastrl.envs.simulator import GoalReward, Outcome, Simulator
+from fastrl.envs.simulator import GoalReward, Simulator
 from fastrl.errors import TrainingError, unknown_name
 from fastrl.spec import MASK_KEY, Array, DiscreteActions, Observations
 
@@ -81,6 +81,7 @@ class Envs:
             raise self._not_ready()
         self._is_ready = False
         obs = self._simulator.reset()
+        self._collect_episodes()
         self._tracker.restart()
         self._check_finite(obs)
         if self.spec.masked:
@@ -110,9 +111,11 @@ class Envs:
         if (env := _core.first_non_finite(reward)) >= 0:
             raise self._failure(f"env {env} gave a non-finite reward, {reward[env]}")
         if info:
-            self._add_info(outcome, valid)
-        if num_finished:
-            self._finish_episodes(success)
+            self._add_info(info, valid)
+        if num_finished and success is not None:  # Otherwise they can wait in the tracker.
+            self._collect_episodes(success)
+        if num_finished and self._unconfirmed_info_keys:
+            self._confirm_info_keys()
         if self._history:
             obs = self._history.push(obs, ~valid if num_valid < self.num_envs else None)
         self._is_ready = True
@@ -120,6 +123,7 @@ class Envs:
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that finished since the last call. Atari's are whole games, unclipped."""
+        self._collect_episodes()
         episodes, self._episodes = self._episodes, []
         return episodes
 
@@ -160,25 +164,26 @@ class Envs:
                 f"the mask of env {env} allows no action, though its episode has not ended"
             )
 
-    def _add_info(self, outcome: Outcome, valid: Array) -> None:
-        for key, values in outcome.info.items():
+    def _add_info(self, info: dict[str, Array], valid: Array) -> None:
+        for key, values in info.items():
             given = values[valid]
             given = given[~np.isnan(given)]
             total, count = self._info_totals.get(key, (0.0, 0))
             self._info_totals[key] = (total + float(given.sum(dtype=float)), count + given.size)
 
-    def _finish_episodes(self, success: Array | None) -> None:
+    def _collect_episodes(self, success: Array | None = None) -> None:
         for env, score, length in self._tracker.pop_finished():
             flag = math.nan if success is None else success.item(env)
             succeeded = None if math.isnan(flag) else bool(flag)
             self._episodes.append(Episode(env, score, length, succeeded))
-        # Gymnasium declares no `info` keys, and some appear only on an episode's last step.
-        if self._unconfirmed_info_keys:
-            known = self._simulator.info_names()
-            for key in self._unconfirmed_info_keys:
-                if key not in known:
-                    raise unknown_name("info key", key, known)
-            self._unconfirmed_info_keys = []
+
+    def _confirm_info_keys(self) -> None:
+        """Gymnasium declares no `info` keys, and some appear only on an episode's last step."""
+        known = self._simulator.info_names()
+        for key in self._unconfirmed_info_keys:
+            if key not in known:
+                raise unknown_name("info key", key, known)
+        self._unconfirmed_info_keys = []
 
     def _failure(self, what: str) -> TrainingError:
         return TrainingError(f"{self.name} at step {self.steps}: {what}")

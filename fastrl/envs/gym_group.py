@@ -18,7 +18,7 @@ from fastrl.spec import Array, Observations
 
 
 class GymGroup:
-    """Takes the place of `SyncVectorEnv`, which spends longer merging infos than CartPole steps.
+    """Like `SyncVectorEnv`, but gathers masks and only the chosen `info`, and says who failed.
 
     `first_env` is the number that messages give to the first environment.
     """

@@ -12,10 +12,10 @@ from fastrl.errors import UsageError
 TRIAL_SECONDS = 60
 
 _PROGRAM = """
-import pickle, resource, sys
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+import sys
 sys.path[:] = sys.argv[1:]
-import envpool, numpy
+import envpool, numpy, pickle, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 env_id, options = pickle.load(sys.stdin.buffer)
 try:
     pool = envpool.make_gymnasium(env_id, num_envs=1, **options)
@@ -39,15 +39,15 @@ def try_options(env_id: str, options: Mapping[str, Any]) -> None:
         trial = subprocess.run(
             [sys.executable, "-W", "ignore", "-c", _PROGRAM, *map(str, sys.path)],
             input=request,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             timeout=TRIAL_SECONDS,
             check=False,
         )
     except subprocess.TimeoutExpired:
         raise UsageError(f"EnvPool took over {TRIAL_SECONDS} s to start {what}") from None
     if trial.returncode:
-        lines = trial.stderr.decode(errors="replace").strip().splitlines()[:2]
+        lines = trial.stdout.decode(errors="replace").strip().splitlines()[:2]
         if trial.returncode < 0:
             lines.insert(0, f"it crashes ({signal.strsignal(-trial.returncode)})")
         why = "\n".join(lines)

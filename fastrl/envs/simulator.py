@@ -19,7 +19,9 @@ class Outcome(NamedTuple):
     reward: Array  # float32 [N]
     terminated: Array
     truncated: Array
-    success: Array | None  # [N], read where an episode ends; NaN if the environment does not say.
+    # [N], read where an episode ends; NaN if that one does not say. A simulator gives it either
+    # on every step that ends an episode, or never.
+    success: Array | None
     info: dict[str, Array]  # [N, ...] for each key that was asked for; NaN where it is absent.
     score: Array | None = None  # The game's own points, where `reward` is not those.
     game_over: Array | None = None  # The game's own end, where `terminated` is not that.

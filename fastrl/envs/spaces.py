@@ -76,6 +76,8 @@ def describe_field(key: str, space: Space[Any]) -> FieldSpec:
             "the environment to give Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
         )
     shape, dtype = tuple(map(int, space.shape)), np.dtype(space.dtype).name
+    if space.dtype == np.longdouble:  # Neither torch nor the kernels have it.
+        dtype = "float64"
     if dtype == "uint8" and len(shape) in (2, 3):
         channels_last = len(shape) == 3 and shape[2] < shape[0]
         if min(shape[:2] if channels_last else shape[-2:]) >= MIN_IMAGE_SIDE:

@@ -73,14 +73,13 @@ def test_limit_in_force(source, asked, limit):
 
 
 @pytest.mark.parametrize("steps_before", [2, 3])
-def test_second_reset_forgets_open_episodes(steps_before):
+def test_second_reset_forgets_only_open_episodes(steps_before):
     envs = make_envs(Counter, num_envs=1, seed=0)
     play(envs, steps_before)
-    envs.pop_episodes()
     first, _, steps = play(envs, 3)
     assert first[SOLE_KEY].item() == 0
     assert column(steps, "valid") == [True] * 3
-    assert envs.pop_episodes() == [(0, 6, 3, None)]
+    assert envs.pop_episodes() == [(0, 6, 3, None)] * (2 if steps_before == 3 else 1)
 
 
 def test_reused_buffer_is_copied_in_time():

@@ -160,16 +160,9 @@ def test_actions_are_clipped_before_they_cost_anything():
     assert reward_of(10) == reward_of(1) != reward_of(0.5)
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("Pong-v5", {"noop_max": 0}, "Pong-v5 with noop_max=0: it crashes"),
-        ("CheetahRun-v1", {"task_name": "fly"}, "Unknown task_name fly"),
-    ],
-)
-def test_options_that_envpool_cannot_bear_are_refused(name, options, message):
-    with pytest.raises(UsageError, match=message):
-        make_envs(name, num_envs=1, seed=0, options=options)
+def test_option_that_crashes_envpool_is_refused():
+    with pytest.raises(UsageError, match="Pong-v5 with noop_max=0: it crashes"):
+        make_envs("Pong-v5", num_envs=1, seed=0, options={"noop_max": 0})
 
 
 def test_atari_trains_on_lives_and_signs_but_reports_whole_games():

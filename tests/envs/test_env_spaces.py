@@ -50,6 +50,11 @@ def test_observations_arrive_as_they_were_shown(space, expected, history):
     assert_array_equal(obs[SOLE_KEY][0, -1] if history > 1 else obs[SOLE_KEY][0], env.shown)
 
 
+def test_extended_precision_arrives_as_float64():
+    envs = batch_of(Scripted(observation_space=spaces.Box(0, 9, (1,), np.longdouble)))
+    assert_array_equal(play(envs, 1)[2][0].obs[SOLE_KEY], [[1.0]], strict=True)
+
+
 def test_nested_keys_are_joined_with_dots():
     arm = spaces.Dict(angle=spaces.Box(0, 1, (2,)))
     env = Sampler(spaces.Dict(arm=arm, pair=spaces.Tuple([spaces.Discrete(9), pixels(2)])))
