@@ -11,17 +11,18 @@ from fastrl.config.base import RunConfig
 from fastrl.config.recipe import NO_FILE, ConfigFile, Recipe, layer_config, read_config_file
 from fastrl.config.registry import Algorithm, find_algorithm
 from fastrl.config.settings import settings_of
-from fastrl.envs import EnvSource, canonical_name, runs_user_code
-from fastrl.envs.family import env_family
-from fastrl.errors import UsageError
+from fastrl.envs import EnvSource, canonical_name, env_family, runs_user_code
+from fastrl.errors import UsageError, not_named_again
 from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Encoder
-from fastrl.runs.checkpoints import missing_encoder, read_policy
+from fastrl.runs.checkpoints import read_policy
 from fastrl.runs.folder import Checkpoint, RunFolder
 from fastrl.training.environments import evaluate_policy
+from fastrl.training.replay import GoalReward
 from fastrl.training.run import Callback, Run
 from fastrl.training.seeds import Stream
-from fastrl.training.trainer import Trainer
+from fastrl.training.trainer import Job, run_job
+from fastrl.user_code import name_of
 
 __all__ = ["Callback", "Evaluation", "Policy", "Run", "evaluate", "load_policy", "train"]
 
@@ -36,6 +37,7 @@ def train(
     config: RunConfig | PathLike | None = None,
     preset: str | None = None,
     encoder: Encoder | None = None,
+    goal_reward: GoalReward | None = None,
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Run:
@@ -49,13 +51,18 @@ def train(
     if not isinstance(callbacks, Sequence) or not all(isinstance(c, Callback) for c in callbacks):
         raise UsageError(f"callbacks must be a list of fastrl.Callback objects, not {callbacks!r}")
     file = _as_file(config, algorithm)
-    if file.encoder and encoder is None:
-        raise missing_encoder(file.encoder)
+    for role, given in ("encoder", encoder), ("goal_reward", goal_reward):
+        if (stored := getattr(file, role)) and given is None:
+            raise not_named_again(role, stored)
     layered = layer_config(
         algo, name, family=env_family(name), preset=preset, file=file, keywords=settings
     )
-    recipe = Recipe(algorithm, name, layered, None if encoder is None else _name_of(encoder))
-    return Trainer(recipe, env, encoder, callbacks).train(out)
+    if goal_reward is not None and not getattr(layered, "her", None):
+        raise UsageError("goal_reward is only used by hindsight replay, such as --her future")
+    code_names = (None if code is None else name_of(code) for code in (encoder, goal_reward))
+    recipe = Recipe(algorithm, name, layered, *code_names)
+    job = Job(recipe=recipe, env=env, encoder=encoder, goal_reward=goal_reward, callbacks=callbacks)
+    return run_job(job, out)
 
 
 def load_policy(
@@ -104,8 +111,3 @@ def _as_file(config: RunConfig | PathLike | None, algorithm: Algorithm) -> Confi
             f"not a {type(config).__name__}"
         )
     return ConfigFile(None, {name: getattr(config, name) for name in settings_of(algorithm.config)})
-
-
-def _name_of(encoder: Encoder) -> str:
-    named: Any = encoder if hasattr(encoder, "__qualname__") else type(encoder)
-    return f"{named.__module__}:{named.__qualname__}"

@@ -22,3 +22,11 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     elif 0 < len(by_folded) <= 20:
         message += f"; choose from {', '.join(by_folded.values())}"
     return UsageError(message)
+
+
+def not_named_again(keyword: str, name: str) -> UsageError:
+    """An error for the user's code that a stored run or a config file can only name."""
+    return UsageError(
+        f"this run uses the {keyword} {name}, and stored runs never import code; "
+        f"name it again with --{keyword.replace('_', '-')} {name} or, from Python, {keyword}="
+    )

@@ -67,11 +67,14 @@ class BoxActions:
     def width(self) -> int:
         return len(self.low)
 
+    def bounded(self) -> Array:
+        """For each dimension, whether its range is finite in float32, as ±3.4e38 is not."""
+        with np.errstate(over="ignore"):
+            return np.subtract(self.high, self.low) < np.finfo(np.float32).max
+
     def to_env(self, values: Array) -> Array:
         """[N, width] -> [N, *shape], within the bounds, as the environment accepts them."""
         actions = np.clip(values, self.low, self.high)
-        if np.dtype(self.dtype).kind != "f":
-            actions = actions.round()
         return actions.astype(self.dtype).reshape(len(values), *self.shape)
 
 
@@ -112,6 +115,16 @@ class EnvSpec:
         if isinstance(self.actions, DiscreteActions) and self.actions.masked:
             blank[MASK_KEY] = np.ones((*batch, sum(self.actions.sizes)), bool)
         return blank
+
+    def zero_actions(self, *batch: int) -> Array:
+        """Blank actions with these leading axes, as learners work with them."""
+        dtype = np.int64 if isinstance(self.actions, DiscreteActions) else np.float32
+        return np.zeros((*batch, self.actions.width), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """Of one observation."""
+        return sum(blank.nbytes for blank in self.zeros().values())
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastrl.algorithms.actor_critic import ActorCritic
 from fastrl.algorithms.advantages import AdvantageEstimator
-from fastrl.algorithms.learner import Setup, require_same_shape
+from fastrl.algorithms.learner import Setup, learning_rates, require_same_shape
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import A2CConfig
 from fastrl.engine import Knobs, Meter, minimize
@@ -52,5 +52,5 @@ class A2C:
         self.meter.require_finite()
 
     def pop_metrics(self) -> dict[str, float]:
-        rates = self.network.learning_rates()
+        rates = learning_rates(*self.network.optimizers)
         return self.meter.pop_means() | self.estimator.explained_variance() | rates

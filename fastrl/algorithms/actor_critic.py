@@ -40,7 +40,9 @@ class ActorCritic(nn.Module):
         critic = list(self.parameters())[len(actor) :]
         groups = [actor, critic] if len(config.optimizers) == 2 else [actor + critic]
         self.optimizers = [Optimizer(*pair) for pair in zip(groups, config.optimizers, strict=True)]
-        self._native_value = native_mlp(policy.inputs, self.value_trunk, self.value_output)
+        self._native_value = None
+        if self.value_trunk.is_mlp:
+            self._native_value = native_mlp(policy.inputs, self.value_trunk, self.value_output)
 
     def forward(self, obs: Tensors) -> tuple[Categorical | Gaussian, Tensor]:
         """The distribution over actions, and the values [B]."""
@@ -67,7 +69,3 @@ class ActorCritic(nn.Module):
     def follow_schedules(self, progress: float) -> None:
         for optimizer in self.optimizers:
             optimizer.follow_schedule(progress)
-
-    def learning_rates(self) -> dict[str, float]:
-        rates = (optimizer.knobs.get("lr") for optimizer in self.optimizers)
-        return dict(zip(("lr", "critic_lr"), rates, strict=False))

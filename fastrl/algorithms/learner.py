@@ -1,16 +1,18 @@
 """What a learner is given, and what the loops expect of it."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from fastrl.config.base import RunConfig
-from fastrl.engine import Compiler
-from fastrl.nets.policy import Architecture, Policy
+from fastrl.engine import Compiler, Optimizer
+from fastrl.nets.architecture import Architecture
+from fastrl.nets.critics import Critics
+from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Encoder, Trunk
-from fastrl.spec import EnvSpec
+from fastrl.spec import EnvSpec, Observations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +22,13 @@ class Setup:
     rng: np.random.Generator
     compile: Compiler
 
-    def make_policy(self, config: RunConfig, head: str) -> Policy:
+    def make_policy(self, config: RunConfig, head: str, **options: Any) -> Policy:
         architecture = Architecture(
             head=head,
             hidden=config.hidden,
             activation=config.activation,
             normalize_obs=config.normalize_obs,
+            **options,
         )
         return Policy(self.spec, architecture, self.encoder)
 
@@ -34,6 +37,10 @@ class Setup:
         hidden, activation = policy.architecture.hidden, policy.architecture.activation
         return Trunk(policy.inputs, hidden, activation, self.encoder, extra=extra).eval()
 
+    def make_critics(self, policy: Policy, count: int, *, with_action: bool) -> Critics:
+        extra = self.spec.actions.width if with_action else 0
+        return Critics([self.make_trunk_like(policy, extra=extra) for _ in range(count)])
+
 
 class Learner(Protocol):
     policy: Policy
@@ -41,6 +48,29 @@ class Learner(Protocol):
 
     def pop_metrics(self) -> dict[str, float]:
         """Means over the updates since the last call."""
+
+
+class OnPolicyLearner(Learner, Protocol):
+    """Made from its config, a `Setup`, and the `RolloutBuffer` that the loop refills."""
+
+    def update(self, last_obs: Observations, progress: float) -> None:
+        """Learns from the rollout, whose last step led to `last_obs`, at this part of the run."""
+
+
+class OffPolicyLearner(Learner, Protocol):
+    """Made from its config, a `Setup`, and the `Transitions` that the loop refills."""
+
+    def begin_burst(self, env_steps: int) -> None:
+        """Brings all that follows a schedule up to date."""
+
+    def update(self) -> None:
+        """One gradient step."""
+
+
+def learning_rates(*optimizers: Optimizer) -> dict[str, float]:
+    """Of the main optimizer, and the critic's if it has one."""
+    rates = (optimizer.knobs.get("lr") for optimizer in optimizers)
+    return dict(zip(("lr", "critic_lr"), rates, strict=False))
 
 
 def require_same_shape(**tensors: Tensor) -> None:

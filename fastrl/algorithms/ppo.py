@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastrl.algorithms.actor_critic import ActorCritic
 from fastrl.algorithms.advantages import AdvantageEstimator
-from fastrl.algorithms.learner import Setup, require_same_shape
+from fastrl.algorithms.learner import Setup, learning_rates, require_same_shape
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import PPOConfig
 from fastrl.config.optimizer import scheduled
@@ -118,5 +118,5 @@ class PPO:
         return (self.meter.total("kl") - kl_before) / len(minibatches)
 
     def pop_metrics(self) -> dict[str, float]:
-        rates = self.network.learning_rates()
+        rates = learning_rates(*self.network.optimizers)
         return self.meter.pop_means() | self.estimator.explained_variance() | rates

@@ -1,12 +1,13 @@
 """Time-major storage for the latest steps of on-policy algorithms."""
 
 import math
-import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fastrl.buffers.convert import as_array, as_count
+from fastrl.buffers.memory import require_memory
 from fastrl.spec import Array
 
 
@@ -21,8 +22,8 @@ class RolloutBuffer:
     def __init__(
         self, horizon: int, num_envs: int = 1, *, example: Mapping[str, Any] | None = None
     ) -> None:
-        self.horizon = _positive("horizon", horizon)
-        self.num_envs = _positive("num_envs", num_envs)
+        self.horizon = as_count("horizon", horizon)
+        self.num_envs = as_count("num_envs", num_envs)
         self._steps = 0
         self._fields: dict[str, Any] = {} if example is None else self._allocate(example)
 
@@ -66,7 +67,7 @@ class RolloutBuffer:
         total = self._steps * self.num_envs
         if total == 0:
             raise ValueError("the rollout is empty; call add() first")
-        count = math.ceil(total / _positive("size", size))
+        count = math.ceil(total / as_count("size", size))
         return np.resize(rng.permutation(total), (count, math.ceil(total / count)))
 
     def _allocate(self, example: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,19 +76,10 @@ class RolloutBuffer:
         return _zeros(rows, self.horizon)
 
 
-def _positive(name: str, value: int) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    return operator.index(value)
-
-
-def _as_array(name: str, value: Any) -> Array:
-    try:
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    except ValueError as error:
-        raise ValueError(f"{name} is not an array: {error}") from error
+def _as_numbers(name: str, value: Any) -> Array:
+    array = as_array(name, value)
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must be an array of numbers, not {type(value).__name__}")
+        raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
     return array
 
 
@@ -99,7 +91,7 @@ def _as_rows(step: Mapping[str, Any], num_envs: int, prefix: str) -> dict[str, A
         if isinstance(value, Mapping):
             rows[key] = _as_rows(value, num_envs, f"{prefix}{key}.")
             continue
-        array = _as_array(f"{prefix}{key}", value)
+        array = _as_numbers(f"{prefix}{key}", value)
         if num_envs == 1 and array.shape[:1] != (1,):
             array = array[None]
         if array.shape[:1] != (num_envs,):
@@ -147,7 +139,7 @@ def _write(fields: dict[str, Any], step: Any, time: int, prefix: str) -> None:
 
 
 def _converted(name: str, value: Any, storage: Array) -> Array:
-    array, shape = _as_array(name, value), storage.shape[1:]
+    array, shape = _as_numbers(name, value), storage.shape[1:]
     if shape not in (array.shape, (1, *array.shape)):
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
     with np.errstate(invalid="ignore"):
@@ -155,7 +147,3 @@ def _converted(name: str, value: Any, storage: Array) -> Array:
     if storage.dtype.kind != "f" and not np.array_equal(converted, array):
         raise TypeError(f"{name} holds {array.dtype} values that its {storage.dtype} cannot keep")
     return converted
-
-
-def require_memory(n: int, what: str) -> None:
-    pass

@@ -7,8 +7,7 @@ from typing import Literal
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from fastrl.cli.encoders import import_encoder
-from fastrl.cli.flags import EnvOptions, env_options, parse
+from fastrl.cli.flags import EnvOptions, env_options, named_function, parse
 from fastrl.errors import unknown_name
 
 
@@ -45,7 +44,7 @@ def evaluate(arguments: list[str]) -> None:
         checkpoint=flags.checkpoint,
         env=flags.env,
         env_option=env_options(flags.env_option),
-        encoder=import_encoder(flags.encoder),
+        encoder=named_function(flags.encoder, "encoder"),
     )
     mean, deviation = result.mean_return, result.std_return
     if flags.json:

@@ -1,6 +1,7 @@
 """Flags, derived from the same dataclasses as the keys of config files."""
 
 import dataclasses
+import itertools
 import tomllib
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -9,6 +10,7 @@ import tyro
 
 from fastrl.config.settings import NONE, Setting, settings_of
 from fastrl.errors import UsageError, unknown_name
+from fastrl.user_code import import_function
 
 EnvOptions = Annotated[
     tuple[str, ...],
@@ -59,6 +61,10 @@ def env_options(pairs: tuple[str, ...]) -> dict[str, Any]:
     return options
 
 
+def named_function(name: str | None, role: str) -> Any:
+    return None if name is None else import_function(name, role)
+
+
 def _literal(text: str) -> Any:
     """A TOML value, or Python's spelling of a constant; any other text stays text."""
     constants = {"True": True, "False": False, "None": None}
@@ -105,20 +111,17 @@ def _name_of(flag: str) -> str:
 
 
 def _merge_repeats(arguments: list[str], lists: set[str]) -> list[str]:
-    """`--a 1 --b 2 --a 3` -> `--a 1 3 --b 2`, where `--a` takes a list."""
-    groups: list[list[str]] = [[]]
-    current = groups[0]
+    """`--a 1 --b 2 --a 3` -> `--b 2 --a 1 3`, where `--a` takes a list."""
+    merged: dict[str, list[str]] = {}
+    rest: list[str] = []
+    current = rest
     for word in arguments:
-        if not word.startswith("--"):
-            current.append(word)
+        flag = next(iter(_flags_in([word])), None)
+        if flag in lists:
+            current = merged.setdefault(flag, [flag])
+            current += word.split("=", 1)[1:]
             continue
-        (flag,) = _flags_in([word])
-        current = [flag] if flag in lists else [word]
-        current = next(
-            (group for group in groups if flag in lists and group[:1] == [flag]), current
-        )
-        if not any(current is group for group in groups):
-            groups.append(current)
-        if flag in lists and "=" in word:
-            current.append(word.partition("=")[2])
-    return [word for group in groups for word in group]
+        if flag:
+            current = rest
+        current.append(word)
+    return [*rest, *itertools.chain(*merged.values())]

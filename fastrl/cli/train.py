@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fastrl.cli.encoders import import_encoder
-from fastrl.cli.flags import given_settings, parse, with_settings
+from fastrl.cli.flags import given_settings, named_function, parse, with_settings
 from fastrl.config.recipe import NO_FILE, read_config_file
 from fastrl.config.registry import ALGORITHMS, find_algorithm
 from fastrl.errors import UsageError
@@ -25,6 +24,8 @@ class _RunFlags:
     """Whether to start from the environment's tuned settings; by default, yes."""
     encoder: str | None = None
     """module:name of a function from the env's spec to an nn.Module."""
+    goal_reward: str | None = None
+    """For --her: module:name of a function from (achieved, desired) goals to rewards."""
 
 
 def train(arguments: list[str]) -> None:
@@ -42,7 +43,8 @@ def train(arguments: list[str]) -> None:
     finder.add_argument("--config", type=Path)
     path = finder.parse_known_args(flags)[0].config
     file = NO_FILE if path is None else read_config_file(path.expanduser())
-    algo, env = [*names, *[file.algo, file.env][len(names) :]]
+    algo = names[0] if names else file.algo
+    env = names[1] if len(names) == 2 else file.env
     if algo is None:
         raise UsageError(f"name an algorithm ({', '.join(ALGORITHMS)}) first: {_USAGE}")
     config_type = find_algorithm(algo).config
@@ -67,7 +69,8 @@ def train(arguments: list[str]) -> None:
             out=parsed.out,
             config=parsed.config,
             preset=parsed.preset,
-            encoder=import_encoder(parsed.encoder),
+            encoder=named_function(parsed.encoder, "encoder"),
+            goal_reward=named_function(parsed.goal_reward, "goal reward"),
             callbacks=[display],
             **settings,
         )

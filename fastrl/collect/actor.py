@@ -13,8 +13,8 @@ Actor: TypeAlias = Callable[[Observations, Array | None], tuple[Array, Array]]
 
 def make_actor(policy: Policy) -> Actor:
     """One native call for an MLP, and torch for other networks. Either follows the weights."""
-    mlp = native_mlp(policy.inputs, policy.trunk, policy.head.output)
-    if mlp is None or (step := policy.head.native_step(mlp)) is None:
+    if policy.architecture.candidates or not policy.trunk.is_mlp:
         return policy.step
+    step = policy.head.native_step(native_mlp(policy.inputs, policy.trunk, policy.head.output))
     keys = native_keys(policy.inputs)
     return lambda obs, noise: step([obs[key] for key in keys], obs.get(MASK_KEY), noise)

@@ -6,15 +6,14 @@ from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.collect.actor import make_actor
 from fastrl.envs import Envs
 from fastrl.nets.policy import Policy
-from fastrl.spec import DiscreteActions, EnvSpec, Observations
+from fastrl.spec import EnvSpec, Observations
 
 
 def empty_rollout(spec: EnvSpec, horizon: int, num_envs: int) -> RolloutBuffer:
-    action_dtype = np.int64 if isinstance(spec.actions, DiscreteActions) else np.float32
     numbers, flags = np.zeros(num_envs, np.float32), np.zeros(num_envs, bool)
     example = {
         "obs": spec.zeros(num_envs),
-        "action": np.zeros((num_envs, spec.actions.width), action_dtype),
+        "action": spec.zero_actions(num_envs),
         "log_prob": numbers,
         "reward": numbers,
         "terminated": flags,

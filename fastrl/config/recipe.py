@@ -17,7 +17,7 @@ from fastrl.errors import UsageError, unknown_name
 FORMAT = 1
 MAX_FILE_BYTES = 1 << 20
 _PRESET_CHOICES = ("auto", "none")
-_HEADER_KEYS = ("format", "algo", "env", "encoder", "preset", "unsaved_env_options")
+_HEADER_KEYS = ("format", "algo", "env", "encoder", "goal_reward", "preset", "unsaved_env_options")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,9 @@ class Recipe:
     algorithm: Algorithm
     env: str
     config: RunConfig
-    encoder: str | None = None  # Only its name: a file never causes an import.
+    # Only the names of the user's code: a file never causes an import.
+    encoder: str | None = None
+    goal_reward: str | None = None
 
     def to_toml(self) -> str:
         """Complete, so that it repeats the run even after presets or defaults change."""
@@ -33,8 +35,8 @@ class Recipe:
         options = values.pop("env_option")
         saved = {name: value for name, value in options.items() if _fits_toml(value)}
         header = {"format": FORMAT, "algo": self.algorithm.name, "env": self.env, "preset": "none"}
-        if self.encoder:
-            header["encoder"] = self.encoder
+        code = {"encoder": self.encoder, "goal_reward": self.goal_reward}
+        header |= {role: name for role, name in code.items() if name}
         if unsaved := [name for name in options if name not in saved]:
             header["unsaved_env_options"] = unsaved
         values = {name: NONE if value is None else value for name, value in values.items()}
@@ -50,6 +52,7 @@ class ConfigFile:
     algo: str | None = None
     env: str | None = None
     encoder: str | None = None
+    goal_reward: str | None = None
     preset: str = "auto"
     unsaved_env_options: tuple[str, ...] = ()
 

@@ -1,31 +1,34 @@
 """The algorithms by name. Learners are named rather than imported, to keep torch out."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
-from fastrl.config.base import RunConfig
-from fastrl.config.on_policy import A2CConfig, PPOConfig
+from fastrl.config.off_policy import DDPGConfig, DQNConfig, OffPolicyConfig, SACConfig, TD3Config
+from fastrl.config.on_policy import A2CConfig, OnPolicyConfig, PPOConfig
 from fastrl.errors import UsageError, unknown_name
 from fastrl.spec import BoxActions, EnvSpec
 
-ActionKind: TypeAlias = Literal["discrete", "multi-discrete", "continuous"]
+ActionKind: TypeAlias = Literal["discrete", "multi-discrete", "continuous", "unbounded"]
+
+_NEEDS_BOUNDS = ": it stretches tanh over their range, which must be finite in float32"
 
 
 @dataclass(frozen=True)
 class Algorithm:
     name: str
-    config: type[RunConfig]  # Its base class decides which loop trains the learner.
+    config: type[OnPolicyConfig | OffPolicyConfig]  # Decides which loop trains the learner.
     learner: type | str  # A class, or "module:class".
-    actions: tuple[ActionKind, ...] = ("discrete", "multi-discrete", "continuous")
+    actions: tuple[ActionKind, ...] = get_args(ActionKind)
 
     def require_fit(self, spec: EnvSpec, env: str) -> None:
         kind = "discrete" if spec.actions.width == 1 else "multi-discrete"
         if isinstance(spec.actions, BoxActions):
-            kind = "continuous"
+            kind = "continuous" if spec.actions.bounded().all() else "unbounded"
         if kind not in self.actions:
             fitting = [name for name, other in ALGORITHMS.items() if kind in other.actions]
+            reason = _NEEDS_BOUNDS if kind == "unbounded" and "continuous" in self.actions else ""
             raise UsageError(
-                f"{self.name} does not fit the {kind} actions of {env}; "
+                f"{self.name} does not fit the {kind} actions of {env}{reason}; "
                 f"these do: {', '.join(fitting)}"
             )
 
@@ -36,6 +39,8 @@ ALGORITHMS: dict[str, Algorithm] = {}
 def register(algorithm: Algorithm) -> None:
     if algorithm.name in ALGORITHMS:
         raise UsageError(f"an algorithm named {algorithm.name!r} is already registered")
+    if not issubclass(algorithm.config, OnPolicyConfig | OffPolicyConfig):
+        raise UsageError("an algorithm's config must derive from OnPolicyConfig or OffPolicyConfig")
     ALGORITHMS[algorithm.name] = algorithm
 
 
@@ -47,3 +52,7 @@ def find_algorithm(name: str) -> Algorithm:
 
 register(Algorithm("ppo", PPOConfig, "fastrl.algorithms.ppo:PPO"))
 register(Algorithm("a2c", A2CConfig, "fastrl.algorithms.a2c:A2C"))
+register(Algorithm("dqn", DQNConfig, "fastrl.algorithms.dqn:DQN", ("discrete",)))
+register(Algorithm("ddpg", DDPGConfig, "fastrl.algorithms.td3:TD3", ("continuous",)))
+register(Algorithm("td3", TD3Config, "fastrl.algorithms.td3:TD3", ("continuous",)))
+register(Algorithm("sac", SACConfig, "fastrl.algorithms.sac:SAC", ("continuous",)))

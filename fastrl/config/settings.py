@@ -5,7 +5,6 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -89,7 +88,6 @@ class Setting:
         return UsageError(f"{self.name} must be {expected}, not {value!r}")
 
 
-@cache
 def settings_of(config_type: type) -> dict[str, Setting]:
     """A subclass that only changes a default keeps the help and the bounds of its base."""
     rules = {

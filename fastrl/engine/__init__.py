@@ -3,5 +3,6 @@
 from fastrl.engine.compiler import Compiler, Update
 from fastrl.engine.optimizers import Optimizer, minimize
 from fastrl.engine.scalars import Knobs, Meter
+from fastrl.engine.targets import Target
 
-__all__ = ["Compiler", "Knobs", "Meter", "Optimizer", "Update", "minimize"]
+__all__ = ["Compiler", "Knobs", "Meter", "Optimizer", "Target", "Update", "minimize"]

@@ -2,7 +2,7 @@
 
 from fastrl.envs.batch import Envs, Episode, Step
 from fastrl.envs.make import make_envs
-from fastrl.envs.names import EnvSource, canonical_name, list_envs, runs_user_code
+from fastrl.envs.names import EnvSource, canonical_name, env_family, list_envs, runs_user_code
 
 __all__ = [
     "EnvSource",
@@ -10,6 +10,7 @@ __all__ = [
     "Episode",
     "Step",
     "canonical_name",
+    "env_family",
     "list_envs",
     "make_envs",
     "runs_user_code",

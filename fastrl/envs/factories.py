@@ -1,13 +1,8 @@
 """Finds the function that makes one Gymnasium environment, importing the user's module."""
 
 import functools
-import importlib
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -16,6 +11,7 @@ from gymnasium.wrappers import TimeLimit
 
 from fastrl.envs.names import EnvName
 from fastrl.errors import UsageError, unknown_name
+from fastrl.user_code import import_function, import_module, user_traceback
 
 GymEnv: TypeAlias = gymnasium.Env[Any, Any]
 Factory: TypeAlias = Callable[[], GymEnv]
@@ -28,10 +24,11 @@ def find_factory(
 ) -> Factory:
     """A function of no arguments, which can be sent to a worker process."""
     if isinstance(source, EnvName):
-        module = _import(source.module) if source.module else None
         if source.kind == "gym":
+            if source.module:
+                import_module(source.module)
             return _registered_factory(source.target, options, max_episode_steps)
-        source = _function_in(module, source.target)
+        source = import_function(f"{source.module}:{source.target}", "factory")
     _check_options(source, options)
     return functools.partial(_call_factory, source, dict(options), max_episode_steps)
 
@@ -43,14 +40,6 @@ def cannot_start(what: str, error: Exception) -> UsageError:
     if isinstance(error, ImportError | gymnasium.error.Error):
         return UsageError(f"{what}: {error}")
     return UsageError(f"{what}:\n{user_traceback(error)}")
-
-
-def user_traceback(error: BaseException) -> str:
-    """The traceback from below our own frames, which tell the user nothing."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__package__") in (__package__, "importlib"):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 def _registered_factory(
@@ -81,32 +70,6 @@ def _call_factory(
     if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
         raise UsageError(f"the factory must return one gymnasium.Env, not {type(env).__name__}")
     return TimeLimit(env, max_episode_steps) if max_episode_steps else env
-
-
-def _import(name: str) -> ModuleType:
-    # A console script, unlike `python -m`, starts without the working directory on its path.
-    if (directory := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, directory)
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(name)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and (name.endswith(".py") or "/" in name):
-            raise UsageError(
-                f"{name!r} is a file; name the module as `import` would, such as my_envs.maze"
-            ) from error
-        raise cannot_start(f"cannot import {name!r}", error) from error
-
-
-def _function_in(owner: Any, dotted_name: str) -> Callable[..., GymEnv]:
-    for name in dotted_name.split("."):
-        if not hasattr(owner, name):
-            known = (n for n in dir(owner) if n[0] != "_" and callable(getattr(owner, n, None)))
-            raise unknown_name("factory", name, known)
-        owner = getattr(owner, name)
-    if not callable(owner):
-        raise UsageError(f"{dotted_name} must be a function that returns a new gymnasium.Env")
-    return owner
 
 
 def _check_options(creator: Any, options: Mapping[str, Any]) -> None:

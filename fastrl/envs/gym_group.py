@@ -9,12 +9,13 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from fastrl.envs.factories import Factory, GymEnv, cannot_start, user_traceback
+from fastrl.envs.factories import Factory, GymEnv, cannot_start
 from fastrl.envs.goals import OwnGoalReward
 from fastrl.envs.gym_reader import ObservationReader, flat_info, info_number
 from fastrl.envs.simulator import SUCCESS_KEYS, GoalReward, Outcome
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array, Observations
+from fastrl.user_code import user_traceback
 
 
 class GymGroup:

@@ -1,12 +1,12 @@
 """What an environment's name stands for. Nothing here imports or calls the user's code."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import gymnasium
 
 from fastrl.errors import UsageError, unknown_name
+from fastrl.user_code import name_of
 
 EnvSource: TypeAlias = str | Callable[..., gymnasium.Env[Any, Any]]
 
@@ -34,10 +34,16 @@ def canonical_name(source: EnvSource) -> str:
             "the environment must be an id, or a function that returns a new gymnasium.Env; "
             f"got an instance of {type(source).__name__}"
         )
-    while isinstance(source, functools.partial):
-        source = source.func
-    named = source if hasattr(source, "__qualname__") else type(source)
-    return f"py:{named.__module__}:{named.__qualname__}"
+    return f"py:{name_of(source)}"
+
+
+def env_family(name: str) -> str | None:
+    """EnvPool's family of an environment, such as "atari"; None for those of Gymnasium."""
+    if parse_name(name).kind != "envpool":
+        return None
+    from fastrl.envs.pool_setup import family_of
+
+    return family_of(name)
 
 
 def runs_user_code(name: str) -> bool:

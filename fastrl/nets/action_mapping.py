@@ -4,15 +4,6 @@ import numpy as np
 
 from fastrl.spec import Array, BoxActions, DiscreteActions
 
-# Wider ranges only stand for "unbounded", as Box(-3.4e38, 3.4e38) does.
-_MAX_RANGE = float(np.finfo(np.float32).max)
-
-
-def is_bounded(actions: BoxActions) -> Array:
-    """For each dimension, whether its range is finite in float32."""
-    with np.errstate(over="ignore"):
-        return np.subtract(actions.high, actions.low) < _MAX_RANGE
-
 
 class ActionMapping:
     """Stretches -1..1 over each bounded dimension of a Box, and leaves the others as they are."""
@@ -21,7 +12,7 @@ class ActionMapping:
         self._actions = actions
         self._stretch: tuple[Array, Array] | None = None
         if isinstance(actions, BoxActions):
-            bounded = is_bounded(actions)
+            bounded = actions.bounded()
             low, high = np.where(bounded, actions.low, -1), np.where(bounded, actions.high, 1)
             if (low != -1).any() or (high != 1).any():
                 self._stretch = (low + high) / 2, (high - low) / 2

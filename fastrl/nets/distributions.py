@@ -42,10 +42,10 @@ class Categorical:
 
     def log_prob(self, action: Tensor) -> Tensor:
         indices = action.split(1, dim=1)
-        return _sum([select(*pair) for pair in zip(self.log_probs, indices, strict=True)])
+        return total([select(*pair) for pair in zip(self.log_probs, indices, strict=True)])
 
     def entropy(self) -> Tensor:
-        return _sum([-(part.exp() * part).sum(1) for part in self.log_probs])
+        return total([-(part.exp() * part).sum(1) for part in self.log_probs])
 
 
 def _draw(probability: Tensor, uniform: Tensor) -> Tensor:
@@ -54,7 +54,8 @@ def _draw(probability: Tensor, uniform: Tensor) -> Tensor:
     return (cumulative / cumulative[:, -1:] <= uniform).sum(1)
 
 
-def _sum(terms: list[Tensor]) -> Tensor:
+def total(terms: list[Tensor]) -> Tensor:
+    """The sum, with no stacked copy in between."""
     return sum(terms[1:], terms[0])
 
 
@@ -77,3 +78,43 @@ class Gaussian:
 
     def _log_density(self, standardised: Tensor) -> Tensor:
         return (-0.5 * standardised.square() - self.log_std - _HALF_LOG_TWO_PI).sum(1)
+
+
+class SquashedGaussian:
+    """tanh of a Gaussian. It only scores its own samples: inverting tanh fails at saturation."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self._gaussian = Gaussian(mean, log_std)
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        unsquashed, log_density = self._gaussian.sample(noise)
+        # log(1 - tanh(u)^2), in a form that does not round to log 0.
+        size = unsquashed.abs()
+        log_slope = 2 * (math.log(2) - size - (-2 * size).exp().log1p())
+        return unsquashed.tanh(), log_density - log_slope.sum(1)
+
+
+class Deterministic:
+    def __init__(self, action: Tensor) -> None:
+        self.action = action
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.action, torch.zeros(len(self.action))
+
+
+class ActionValues:
+    """Q-values [B, A], of which the best legal one is taken."""
+
+    def __init__(self, values: Tensor, mask: Tensor | None) -> None:
+        self.values = values
+        self._mask = mask
+
+    def best(self) -> Tensor:
+        """[B, 1]. Where nothing is legal it is action 0, whose value is still finite."""
+        return forbid(self.values, self._mask).argmax(1, keepdim=True)
+
+    def of(self, action: Tensor) -> Tensor:
+        return select(self.values, action)
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        return Deterministic(self.best()).sample(noise)

@@ -3,37 +3,60 @@
 from collections.abc import Callable
 from typing import ClassVar, Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastrl import _core
-from fastrl.nets.distributions import Categorical, Distribution, Gaussian
+from fastrl.errors import UsageError, unknown_name
+from fastrl.nets.architecture import Architecture
+from fastrl.nets.distributions import (
+    ActionValues,
+    Categorical,
+    Deterministic,
+    Distribution,
+    Gaussian,
+    SquashedGaussian,
+)
 from fastrl.nets.inputs import Tensors
-from fastrl.nets.trunk import dense
-from fastrl.spec import MASK_KEY, Array, BoxActions, DiscreteActions
+from fastrl.nets.trunk import ACTIVATIONS, dense
+from fastrl.spec import MASK_KEY, Array, DiscreteActions, EnvSpec
 
 # (inputs, mask, noise) -> (actions, log-probabilities)
 NativeStep: TypeAlias = Callable[[list[Array], Array | None, Array | None], tuple[Array, Array]]
 
+_LOG_STD_RANGE = -20.0, 2.0
+
 
 class Head(nn.Module):
+    """Made from the trunk's width, the spec and the architecture."""
+
     noise: ClassVar[Literal["uniform", "normal"] | None] = None  # What sampling needs.
     output: nn.Linear
 
     def forward(self, features: Tensor, obs: Tensors) -> Distribution:
         raise NotImplementedError
 
-    def native_step(self, mlp: _core.Mlp) -> NativeStep | None:
+    def native_step(self, mlp: _core.Mlp) -> NativeStep:
         """Samples as `forward` does, from a native network that ends in `output`."""
-        return None
+        raise NotImplementedError
+
+
+def _sizes(spec: EnvSpec) -> tuple[int, ...]:
+    assert isinstance(spec.actions, DiscreteActions)
+    return spec.actions.sizes
+
+
+def _certain(action: Array) -> tuple[Array, Array]:
+    return action, np.zeros(len(action), np.float32)
 
 
 class CategoricalHead(Head):
     noise = "uniform"
 
-    def __init__(self, width: int, actions: DiscreteActions) -> None:
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
         super().__init__()
-        self.sizes = actions.sizes
+        self.sizes = _sizes(spec)
         self.output = dense(width, sum(self.sizes))
 
     def forward(self, features: Tensor, obs: Tensors) -> Categorical:
@@ -49,10 +72,10 @@ class GaussianHead(Head):
 
     noise = "normal"
 
-    def __init__(self, width: int, actions: BoxActions) -> None:
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
         super().__init__()
-        self.output = dense(width, actions.width)
-        self.log_std = nn.Parameter(torch.zeros(actions.width))
+        self.output = dense(width, spec.actions.width)
+        self.log_std = nn.Parameter(torch.zeros(spec.actions.width))
 
     def forward(self, features: Tensor, obs: Tensors) -> Gaussian:
         return Gaussian(self.output(features), self.log_std)
@@ -62,5 +85,95 @@ class GaussianHead(Head):
         return lambda inputs, mask, noise: mlp.act_gaussian(inputs, log_std, noise)
 
 
+class SquashedGaussianHead(Head):
+    noise = "normal"
+
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
+        super().__init__()
+        self.output = dense(width, 2 * spec.actions.width)
+
+    def forward(self, features: Tensor, obs: Tensors) -> SquashedGaussian:
+        mean, log_std = self.output(features).chunk(2, dim=1)
+        return SquashedGaussian(mean, log_std.clamp(*_LOG_STD_RANGE))
+
+    def native_step(self, mlp: _core.Mlp) -> NativeStep:
+        return lambda inputs, mask, noise: mlp.act_squashed(inputs, _LOG_STD_RANGE, noise)
+
+
+class DeterministicHead(Head):
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
+        super().__init__()
+        self.output = dense(width, spec.actions.width)
+
+    def forward(self, features: Tensor, obs: Tensors) -> Deterministic:
+        return Deterministic(self.output(features).tanh())
+
+    def native_step(self, mlp: _core.Mlp) -> NativeStep:
+        return lambda inputs, mask, noise: _certain(np.tanh(mlp.forward(inputs)))
+
+
+class CandidateScorer(nn.Module):
+    """One network scores each candidate beside the state, whatever its place in the list."""
+
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture, key: str) -> None:
+        super().__init__()
+        if key not in spec.fields:
+            raise unknown_name("candidates key", key, spec.fields)
+        field, (count,) = spec.fields[key], _sizes(spec)
+        if field.kind != "vector" or len(field.shape) != 2 or field.shape[0] != count:
+            raise UsageError(
+                f"candidates {key!r} must be a Box with a row of features for each of the "
+                f"{count} actions, not a {field.kind} of shape {field.shape}"
+            )
+        self.key = key
+        self.has_history = spec.history > 1
+        self.width = architecture.hidden[-1] if architecture.hidden else width
+        self.from_state = dense(width, self.width)
+        self.from_candidate = dense(field.shape[1], self.width)
+        self.joint = dense(self.width, self.width)
+        self.activate = ACTIVATIONS[architecture.activation]()
+
+    def forward(self, features: Tensor, obs: Tensors) -> Tensor:
+        """[B, width] -> [B, A, self.width]."""
+        candidates = obs[self.key][:, -1] if self.has_history else obs[self.key]
+        pairs = self.from_state(features).unsqueeze(1) + self.from_candidate(candidates.float())
+        return self.activate(self.joint(self.activate(pairs)))
+
+
+class QHead(Head):
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
+        super().__init__()
+        self.sizes = _sizes(spec)
+        key = architecture.candidates
+        self.scorer = None if key is None else CandidateScorer(width, spec, architecture, key)
+        self.output = dense(self.scorer.width, 1) if self.scorer else dense(width, sum(self.sizes))
+        self.state_value = dense(width, 1) if architecture.dueling else None
+
+    def forward(self, features: Tensor, obs: Tensors) -> ActionValues:
+        mask = obs.get(MASK_KEY)
+        values = self.output(self.scorer(features, obs) if self.scorer else features).flatten(1)
+        if self.state_value is not None:
+            values = self.state_value(features) + values - _mean_of_legal(values, mask)
+        return ActionValues(values, mask)
+
+    def native_step(self, mlp: _core.Mlp) -> NativeStep:
+        """The state's value is the same for all actions, so choosing can do without it."""
+        sizes = self.sizes
+        return lambda inputs, mask, _: _certain(mlp.act_categorical(inputs, sizes, mask, None)[0])
+
+
+def _mean_of_legal(values: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return values.mean(1, keepdim=True)
+    legal = mask.sum(1, keepdim=True).clamp(min=1)
+    return torch.where(mask, values, 0.0).sum(1, keepdim=True) / legal
+
+
 # Checkpoints store these names.
-HEADS: dict[str, type[Head]] = {"categorical": CategoricalHead, "gaussian": GaussianHead}
+HEADS: dict[str, type[Head]] = {
+    "categorical": CategoricalHead,
+    "gaussian": GaussianHead,
+    "squashed_gaussian": SquashedGaussianHead,
+    "deterministic": DeterministicHead,
+    "q": QHead,
+}

@@ -10,13 +10,11 @@ from fastrl.nets.normalizer import LIMIT
 from fastrl.nets.trunk import Trunk
 
 
-def native_mlp(inputs: Inputs, trunk: Trunk, output: nn.Linear) -> _core.Mlp | None:
-    """None unless the network is a plain MLP. It takes the arrays that `native_keys` names.
+def native_mlp(inputs: Inputs, trunk: Trunk, output: nn.Linear) -> _core.Mlp:
+    """For a trunk that `is_mlp`. The result takes the arrays that `native_keys` names.
 
     An optimizer moves parameters when it is made, so make the optimizers first.
     """
-    if not trunk.is_mlp:
-        return None
     layers: list[Any] = [*trunk.layers, output]
     normalizer = inputs.normalizer
     return _core.Mlp(

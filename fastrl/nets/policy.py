@@ -1,30 +1,21 @@
 """The network that acts, with all that it needs to do so: normaliser and action mapping."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fastrl.config.base import Activation
+from fastrl.errors import UsageError
 from fastrl.nets.action_mapping import ActionMapping
+from fastrl.nets.architecture import Architecture
 from fastrl.nets.distributions import Distribution
 from fastrl.nets.heads import HEADS
 from fastrl.nets.inputs import Inputs, Tensors, as_tensors
 from fastrl.nets.raw_observations import to_batch
 from fastrl.nets.trunk import Encoder, Trunk
 from fastrl.spec import Array, EnvSpec, Observations
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """With the spec, enough to rebuild a policy without its algorithm."""
-
-    head: str
-    hidden: tuple[int, ...]
-    activation: Activation
-    normalize_obs: bool
 
 
 class Policy(nn.Module):
@@ -37,9 +28,12 @@ class Policy(nn.Module):
         self.spec = spec
         self.architecture = architecture
         self.mapping = ActionMapping(spec.actions)
-        self.inputs = Inputs(spec, normalize=architecture.normalize_obs)
+        state = {key: field for key, field in spec.fields.items() if key != architecture.candidates}
+        if not state:
+            raise UsageError(f"the observation must hold a state beside {architecture.candidates}")
+        self.inputs = Inputs(replace(spec, fields=state), normalize=architecture.normalize_obs)
         self.trunk = Trunk(self.inputs, architecture.hidden, architecture.activation, encoder)
-        self.head = HEADS[architecture.head](self.trunk.width, spec.actions)
+        self.head = HEADS[architecture.head](self.trunk.width, spec, architecture)
         self.eval()
 
     def forward(self, obs: Tensors) -> Distribution:

@@ -19,7 +19,7 @@ from fastrl.spec import SOLE_KEY, EnvSpec
 Encoder: TypeAlias = nn.Module | Callable[[EnvSpec], nn.Module]
 
 MAX_WEIGHTS = 250_000_000
-_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 
 
 def dense(inputs: int, outputs: int) -> nn.Linear:
@@ -111,7 +111,7 @@ class Trunk(nn.Module):
         widths = [self.encoder(inputs.example()).shape[1] + extra, *hidden]
         _require_size(widths)
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
-        self.activate = _ACTIVATIONS[activation]()
+        self.activate = ACTIVATIONS[activation]()
         self.width: int = widths[-1]
 
     @property
@@ -135,7 +135,7 @@ class Trunk(nn.Module):
 def init_orthogonal(module: nn.Module, *, gain: float) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-            nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+            nn.init.orthogonal_(layer.weight, gain)
             nn.init.zeros_(layer.bias)
 
 

@@ -8,9 +8,10 @@ import safetensors
 import safetensors.torch
 import torch
 
-from fastrl.errors import UsageError
+from fastrl.errors import UsageError, not_named_again
 from fastrl.files import written_whole
-from fastrl.nets.policy import Architecture, Policy
+from fastrl.nets.architecture import Architecture
+from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Encoder
 from fastrl.spec import EnvSpec
 
@@ -63,11 +64,4 @@ def _require_encoder_as_trained(name: str | None, encoder: Encoder | None) -> No
     if name is None and encoder is not None:
         raise UsageError("this policy was trained without an encoder; leave encoder out")
     if name is not None and encoder is None:
-        raise missing_encoder(name)
-
-
-def missing_encoder(name: str) -> UsageError:
-    return UsageError(
-        f"this run uses the encoder {name}, and stored runs never import code; "
-        f"name it again with --encoder {name} or, from Python, encoder="
-    )
+        raise not_named_again("encoder", name)

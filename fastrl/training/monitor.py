@@ -5,12 +5,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from fastrl.algorithms.learner import Learner
 from fastrl.collect.evaluation import Evaluation, success_rate
 from fastrl.envs import Envs
 from fastrl.runs.checkpoints import write_policy
 from fastrl.runs.folder import Checkpoint, RunFolder
 from fastrl.runs.metrics import MetricsLog
+from fastrl.training.loops import Loop
 from fastrl.training.run import Callback, Run
 from fastrl.training.seeds import Stream
 
@@ -36,7 +36,7 @@ class Monitor:
         self,
         run: Run,
         envs: Envs,
-        learner: Learner,
+        loop: Loop,
         *,
         evaluate: Callable[[Stream], Evaluation],
         callbacks: Sequence[Callback],
@@ -44,7 +44,7 @@ class Monitor:
     ) -> None:
         self._run = run
         self._envs = envs
-        self._learner = learner
+        self._loop = loop
         self._evaluate = evaluate
         self._callbacks = callbacks
         self._encoder = encoder
@@ -60,11 +60,12 @@ class Monitor:
         self.best_return: float | None = None
         self._logged_steps, self._logged_seconds = 0, 0.0
         self._clock_start = time.perf_counter()
+        self._clock_stop: float | None = None
 
     @property
     def train_seconds(self) -> float:
-        """Since training began, without the time spent evaluating."""
-        return time.perf_counter() - self._clock_start
+        """From the start of training to now or to its end, without the time spent evaluating."""
+        return (self._clock_stop or time.perf_counter()) - self._clock_start
 
     def after_update(self) -> None:
         steps = self._run.env_steps = self._envs.steps
@@ -76,12 +77,14 @@ class Monitor:
 
     def finish(self) -> None:
         """Saves the policy as it is now, and logs what no row holds yet."""
+        self._clock_stop = time.perf_counter()
         self._run.env_steps = self._envs.steps
         self.save("last")
         if self._logged_steps < self._run.env_steps:
             self._log_row({})
 
     def close(self) -> None:
+        self._clock_stop = self._clock_stop or time.perf_counter()
         self._log.close()
 
     def save(self, which: Checkpoint) -> None:
@@ -105,12 +108,12 @@ class Monitor:
     def _log_row(self, evaluation: dict[str, float]) -> None:
         steps, seconds = self._run.env_steps, self.train_seconds
         metrics = {
-            "gradient_steps": self._learner.gradient_steps,
+            "gradient_steps": self._loop.learner.gradient_steps,
             "train_seconds": seconds,
             "steps_per_second": (steps - self._logged_steps) / (seconds - self._logged_seconds),
             **self._episode_metrics(),
             **evaluation,
-            **{f"train/{name}": value for name, value in self._learner.pop_metrics().items()},
+            **{f"train/{name}": value for name, value in self._loop.pop_metrics().items()},
             **{f"info/{name}": value for name, value in self._envs.pop_info().items()},
         }
         self._logged_steps, self._logged_seconds = steps, seconds

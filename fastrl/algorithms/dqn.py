@@ -1,0 +1,61 @@
+"""Deep Q-learning (Mnih et al. 2015), double (van Hasselt et al. 2016) or with SARSA targets."""
+
+import torch
+from torch import Tensor
+
+from fastrl.algorithms.learner import Setup, learning_rates
+from fastrl.algorithms.temporal_difference import TemporalDifference, Transitions
+from fastrl.config.off_policy import DQNConfig
+from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
+from fastrl.nets.trunk import training_mode
+
+
+class DQN:
+    def __init__(self, config: DQNConfig, setup: Setup, batch: Transitions) -> None:
+        self.config = config
+        self.batch = batch
+        self.policy = setup.make_policy(
+            config, "q", dueling=config.dueling, candidates=config.candidates
+        )
+        self.optimizer = Optimizer(self.policy.parameters(), config.main_optimizer)
+        self.target = Target(self.policy, self.optimizer, shared=self.policy.inputs)
+        self.td = TemporalDifference(config, batch)
+        self.knobs = Knobs(tau=config.tau)
+        self.meter = Meter("critic_loss", "q", "grad_norm")
+        self.gradient_steps = 0
+        self._target_updates = 0
+        self._compiled_step = setup.compile(self._gradient_step)
+
+    @torch.no_grad()
+    def _next_value(self) -> Tensor:
+        next_values = self.target.network(self.batch.next_obs)
+        if self.config.target == "sarsa":
+            return next_values.of(self.batch.next_action)
+        chooser = (
+            self.policy(self.batch.next_obs) if self.config.target == "double" else next_values
+        )
+        return next_values.of(chooser.best())
+
+    def _gradient_step(self) -> None:
+        next_value = self._next_value()
+        with training_mode(self.policy):
+            q = self.policy(self.batch.obs).of(self.batch.action)
+        loss = self.td.loss([q], next_value)
+        self.meter.add(critic_loss=loss, q=q.mean(), grad_norm=minimize(loss, self.optimizer))
+        if self.config.target_every is None:
+            self.target.follow(self.knobs.tau)
+
+    def begin_burst(self, env_steps: int) -> None:
+        config = self.config
+        self.optimizer.follow_schedule(env_steps / config.steps)
+        if config.target_every and env_steps // config.target_every > self._target_updates:
+            self._target_updates = env_steps // config.target_every
+            self.target.follow(self.knobs.tau)
+
+    def update(self) -> None:
+        self._compiled_step()
+        self.gradient_steps += 1
+        self.meter.require_finite()
+
+    def pop_metrics(self) -> dict[str, float]:
+        return self.meter.pop_means() | learning_rates(self.optimizer)

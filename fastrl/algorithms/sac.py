@@ -1,0 +1,115 @@
+"""Soft actor-critic (Haarnoja et al. 2018), in its first form or with a learned temperature."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastrl.algorithms.learner import Setup, learning_rates, require_same_shape
+from fastrl.algorithms.temporal_difference import TemporalDifference, Transitions, td_loss
+from fastrl.config.off_policy import SACConfig
+from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
+from fastrl.nets.trunk import training_mode
+
+
+def soft_value(q: Tensor, log_prob: Tensor, *, temperature: Tensor) -> Tensor:
+    """A sample of the state's value with its entropy bonus (eq. 3). [B], [B] -> [B]."""
+    require_same_shape(q=q, log_prob=log_prob)
+    return q - temperature * log_prob
+
+
+def temperature_loss(log_temperature: Tensor, log_prob: Tensor, *, entropy: Tensor) -> Tensor:
+    """Raises the temperature while the policy has less than this entropy. [], [B] -> [B]."""
+    return -log_temperature * (log_prob.detach() + entropy)
+
+
+class SAC:
+    def __init__(self, config: SACConfig, setup: Setup, batch: Transitions) -> None:
+        self.config = config
+        self.batch = batch
+        self.rng = setup.rng
+        self.policy = policy = setup.make_policy(config, "squashed_gaussian")
+        self.critics = setup.make_critics(policy, config.critics, with_action=True)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature)))
+
+        main, critic = config.main_optimizer, config.critic_optimizer_config
+        self.actor_optimizer = Optimizer(policy.parameters(), main)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), critic)
+        undecayed = replace(main, weight_decay=0, max_grad_norm=None)
+        self.temperature_optimizer = Optimizer([self.log_temperature], undecayed)
+        self.optimizers = [self.actor_optimizer, self.critic_optimizer, self.temperature_optimizer]
+        names = ["critic_loss", "q", "policy_loss", "entropy", "temperature"]
+        if config.value_network:
+            self.value = setup.make_critics(policy, 1, with_action=False)
+            self.value_optimizer = Optimizer(self.value.parameters(), critic)
+            self.optimizers.append(self.value_optimizer)
+            self.target = Target(self.value, self.value_optimizer)
+            names.append("value_loss")
+        else:
+            self.target = Target(self.critics, self.critic_optimizer)
+
+        entropy = config.target_entropy
+        self.knobs = Knobs(
+            tau=config.critic_tau or config.tau,
+            target_entropy=-setup.spec.actions.width if entropy is None else entropy,
+        )
+        self.td = TemporalDifference(config, batch)
+        self.noise = np.zeros((2, *batch.action.shape), np.float32)
+        self.meter = Meter(*names)
+        self.gradient_steps = 0
+        self._compiled_step = setup.compile(self._gradient_step)
+
+    @torch.no_grad()
+    def _next_value(self, noise: Tensor, temperature: Tensor) -> Tensor:
+        prepared = self.policy.inputs(self.batch.next_obs)
+        if self.config.value_network:
+            return self.target.network.first(prepared)
+        action, log_prob = self.policy(self.batch.next_obs).sample(noise)
+        q = self.target.network.lowest(prepared, action)
+        return soft_value(q, log_prob, temperature=temperature)
+
+    def _gradient_step(self) -> None:
+        config, batch = self.config, self.batch
+        noise, next_noise = torch.from_numpy(self.noise)
+        temperature = self.log_temperature.detach().exp()
+        prepared = self.policy.inputs(batch.obs)
+
+        with training_mode(self.critics):
+            estimates = self.critics(prepared, batch.action)
+        critic_loss = self.td.loss(estimates, self._next_value(next_noise, temperature))
+        minimize(critic_loss, self.critic_optimizer)
+
+        with training_mode(self.policy):
+            action, log_prob = self.policy(batch.obs).sample(noise)
+        value = soft_value(self.critics.lowest(prepared, action), log_prob, temperature=temperature)
+        losses = {"critic_loss": critic_loss, "policy_loss": -value.mean()}
+        minimize(losses["policy_loss"], self.actor_optimizer)
+
+        if config.value_network:
+            with training_mode(self.value):
+                error = self.value.first(prepared) - value.detach()
+            losses["value_loss"] = td_loss(error, batch.weight, config.critic_loss).mean()
+            minimize(losses["value_loss"], self.value_optimizer)
+        if config.learn_temperature:
+            entropy = self.knobs.target_entropy
+            loss = temperature_loss(self.log_temperature, log_prob, entropy=entropy)
+            minimize(loss.mean(), self.temperature_optimizer)
+        self.target.follow(self.knobs.tau)
+        self.meter.add(
+            **losses, q=estimates[0].mean(), entropy=-log_prob.mean(), temperature=temperature
+        )
+
+    def begin_burst(self, env_steps: int) -> None:
+        for optimizer in self.optimizers:
+            optimizer.follow_schedule(env_steps / self.config.steps)
+
+    def update(self) -> None:
+        self.rng.standard_normal(dtype=np.float32, out=self.noise)
+        self._compiled_step()
+        self.gradient_steps += 1
+        self.meter.require_finite()
+
+    def pop_metrics(self) -> dict[str, float]:
+        return self.meter.pop_means() | learning_rates(self.actor_optimizer, self.critic_optimizer)

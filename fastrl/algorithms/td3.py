@@ -1,0 +1,89 @@
+"""TD3 (Fujimoto et al. 2018).
+
+With one critic, no delay and no smoothing it is DDPG (Lillicrap et al. 2016).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl.algorithms.learner import Setup, learning_rates
+from fastrl.algorithms.temporal_difference import TemporalDifference, Transitions
+from fastrl.config.off_policy import TD3Config
+from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
+from fastrl.nets.trunk import training_mode
+
+
+def smoothed(action: Tensor, noise: Tensor, *, deviation: Tensor, clip: Tensor) -> Tensor:
+    """Target policy smoothing (eq. 14), within -1 to 1. [B, D], [B, D] -> [B, D]."""
+    return (action + (deviation * noise).clamp(-clip, clip)).clamp(-1, 1)
+
+
+class TD3:
+    def __init__(self, config: TD3Config, setup: Setup, batch: Transitions) -> None:
+        self.config = config
+        self.batch = batch
+        self.rng = setup.rng
+        self.policy = policy = setup.make_policy(config, "deterministic")
+        self.critics = setup.make_critics(policy, config.critics, with_action=True)
+        self.actor_optimizer = Optimizer(policy.parameters(), config.main_optimizer)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), config.critic_optimizer_config)
+        self.actor_target = Target(policy, self.actor_optimizer, shared=policy.inputs)
+        self.critic_target = Target(self.critics, self.critic_optimizer)
+        self.td = TemporalDifference(config, batch)
+        self.knobs = Knobs(
+            tau=config.tau,
+            critic_tau=config.critic_tau or config.tau,
+            deviation=config.target_noise,
+            clip=config.target_noise_clip,
+        )
+        self.noise = np.zeros(batch.action.shape, np.float32)
+        self.critic_meter = Meter("critic_loss", "q", "critic_grad_norm")
+        self.actor_meter = Meter("policy_loss", "grad_norm")
+        self.gradient_steps = 0
+        self._full_step = setup.compile(self._train_both)
+        self._critic_step = setup.compile(self._train_critics) if config.policy_delay > 1 else None
+
+    def _train_critics(self) -> None:
+        batch, knobs, prepare = self.batch, self.knobs, self.policy.inputs
+        with torch.no_grad():
+            next_action = smoothed(
+                self.actor_target.network(batch.next_obs).action,
+                torch.from_numpy(self.noise),
+                deviation=knobs.deviation,
+                clip=knobs.clip,
+            )
+            next_value = self.critic_target.network.lowest(prepare(batch.next_obs), next_action)
+        with training_mode(self.critics):
+            estimates = self.critics(prepare(batch.obs), batch.action)
+        loss = self.td.loss(estimates, next_value)
+        norm = minimize(loss, self.critic_optimizer)
+        self.critic_meter.add(critic_loss=loss, q=estimates[0].mean(), critic_grad_norm=norm)
+
+    def _train_both(self) -> None:
+        self._train_critics()
+        with training_mode(self.policy):
+            action = self.policy(self.batch.obs).action
+        loss = -self.critics.first(self.policy.inputs(self.batch.obs), action).mean()
+        self.actor_meter.add(policy_loss=loss, grad_norm=minimize(loss, self.actor_optimizer))
+        self.actor_target.follow(self.knobs.tau)
+        self.critic_target.follow(self.knobs.critic_tau)
+
+    def begin_burst(self, env_steps: int) -> None:
+        for optimizer in self.actor_optimizer, self.critic_optimizer:
+            optimizer.follow_schedule(env_steps / self.config.steps)
+
+    def update(self) -> None:
+        if self.config.target_noise:
+            self.rng.standard_normal(dtype=np.float32, out=self.noise)
+        self.gradient_steps += 1
+        if self._critic_step and self.gradient_steps % self.config.policy_delay:
+            self._critic_step()
+        else:
+            self._full_step()
+        self.critic_meter.require_finite()
+        self.actor_meter.require_finite()
+
+    def pop_metrics(self) -> dict[str, float]:
+        rates = learning_rates(self.actor_optimizer, self.critic_optimizer)
+        return self.critic_meter.pop_means() | self.actor_meter.pop_means() | rates

@@ -1,0 +1,208 @@
+"""Ways to stray from a policy's actions. Each is a part, and any of them combine."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fastrl.collect.actor import make_actor
+from fastrl.config.off_policy import ContinuousConfig, OffPolicyConfig
+from fastrl.nets.policy import Policy
+from fastrl.spec import MASK_KEY, Array, BoxActions, DiscreteActions, Observations
+
+_CALLS_PER_ADAPTATION = 50
+_ADAPTATION_FACTOR = 1.05
+_MAX_WEIGHT_DEVIATION = 10.0  # Some distances are out of reach, as with one legal action.
+
+
+class Decision(NamedTuple):
+    """What the policy had when it chose, a row for each of `envs`."""
+
+    envs: Array
+    obs: Observations
+    noise: Array | None
+    env_steps: int
+
+
+class Part:
+    def __call__(self, action: Array, decision: Decision) -> Array:
+        """The actions [N, width] to take instead. `action` is left as it is."""
+        raise NotImplementedError
+
+    def begin_episodes(self, envs: Array) -> None:
+        """The next action of each of these environments is an episode's first."""
+
+
+class RandomActions(Part):
+    """With the chance `epsilon(env_steps) ** exponents[env]`, any legal action is taken."""
+
+    def __init__(
+        self,
+        actions: DiscreteActions | BoxActions,
+        epsilon: Callable[[int], float],
+        rng: np.random.Generator,
+        exponents: Array | None = None,
+    ) -> None:
+        self._actions = actions
+        self._epsilon = epsilon
+        self._exponents = exponents
+        self._rng = rng
+
+    def __call__(self, action: Array, decision: Decision) -> Array:
+        chance: float | Array = self._epsilon(decision.env_steps)
+        if not chance:
+            return action
+        if self._exponents is not None:
+            chance = chance ** self._exponents[decision.envs]
+        strays = self._rng.random((len(action), 1)) < chance
+        if not np.count_nonzero(strays):
+            return action
+        return np.where(strays, self._draw(action, decision.obs), action)
+
+    def _draw(self, like: Array, obs: Observations) -> Array:
+        if isinstance(self._actions, BoxActions):
+            return 2 * self._rng.random(like.shape, np.float32) - 1
+        scores = self._rng.random((len(like), *self._actions.sizes))
+        if MASK_KEY in obs:
+            scores += obs[MASK_KEY]
+        return scores.argmax(1, keepdims=True)
+
+
+class GaussianNoise(Part):
+    def __init__(self, deviation: float, rng: np.random.Generator) -> None:
+        self._deviation = deviation
+        self._rng = rng
+
+    def __call__(self, action: Array, decision: Decision) -> Array:
+        return _within_range(
+            action + self._deviation * self._rng.standard_normal(action.shape, np.float32)
+        )
+
+
+class OrnsteinUhlenbeckNoise(Part):
+    """A random walk for each environment that is pulled towards 0, and restarts there."""
+
+    def __init__(
+        self, deviation: float, theta: float, shape: tuple[int, int], rng: np.random.Generator
+    ) -> None:
+        self._deviation = deviation
+        self._theta = theta
+        self._walk = np.zeros(shape, np.float32)
+        self._rng = rng
+
+    def __call__(self, action: Array, decision: Decision) -> Array:
+        kick = self._deviation * self._rng.standard_normal(action.shape, np.float32)
+        walk = self._walk[decision.envs] = (1 - self._theta) * self._walk[decision.envs] + kick
+        return _within_range(action + walk)
+
+    def begin_episodes(self, envs: Array) -> None:
+        self._walk[envs] = 0
+
+
+def _within_range(action: Array) -> Array:
+    return np.minimum(np.maximum(action, -1), 1)
+
+
+class ParameterNoise(Part):
+    """Acts with a perturbed copy of the policy (Plappert et al. 2018).
+
+    The perturbation grows or shrinks until actions move by `distance`: the root mean square
+    change of continuous ones, or the share of discrete ones that change. All environments use
+    one direction, which is redrawn after as many episodes as there are environments.
+    """
+
+    def __init__(
+        self, policy: Policy, distance: float, num_envs: int, rng: np.random.Generator
+    ) -> None:
+        self._policy = policy
+        self._perturbed = copy.deepcopy(policy, {id(policy.inputs): policy.inputs})
+        self._actor = make_actor(self._perturbed)
+        self._is_discrete = isinstance(policy.spec.actions, DiscreteActions)
+        self._wanted = distance if self._is_discrete else distance**2
+        self._num_envs = num_envs
+        self._rng = rng
+        self.deviation = distance / 10
+        self._changes: list[float] = []
+        self._redraw()
+
+    def __call__(self, action: Array, decision: Decision) -> Array:
+        perturbed = self._actor(decision.obs, decision.noise)[0]
+        change = perturbed != action if self._is_discrete else np.square(perturbed - action)
+        self._changes.append(change.sum() / change.size)
+        if len(self._changes) == _CALLS_PER_ADAPTATION:
+            too_far = np.mean(self._changes) > self._wanted
+            self.deviation *= 1 / _ADAPTATION_FACTOR if too_far else _ADAPTATION_FACTOR
+            self.deviation = min(self.deviation, _MAX_WEIGHT_DEVIATION)
+            self._changes.clear()
+            self._perturb()
+        return perturbed
+
+    def begin_episodes(self, envs: Array) -> None:
+        self._episodes += len(envs)
+        if self._episodes >= self._num_envs:
+            self._redraw()
+
+    def _redraw(self) -> None:
+        self._episodes = 0
+        self._direction = [
+            torch.as_tensor(self._rng.standard_normal(weights.shape, np.float32))
+            for weights in self._policy.parameters()
+        ]
+        self._perturb()
+
+    @torch.no_grad()
+    def _perturb(self) -> None:
+        self._perturbed.load_state_dict(self._policy.state_dict())
+        for weights, direction in zip(self._perturbed.parameters(), self._direction, strict=True):
+            weights.add_(direction, alpha=self.deviation)
+
+
+class Sometimes(Part):
+    """Applies a part to whole episodes, each with this probability."""
+
+    def __init__(
+        self, part: Part, probability: float, num_envs: int, rng: np.random.Generator
+    ) -> None:
+        self._part = part
+        self._probability = probability
+        self._rng = rng
+        self._active = rng.random((num_envs, 1)) < probability
+
+    def __call__(self, action: Array, decision: Decision) -> Array:
+        return np.where(self._active[decision.envs], self._part(action, decision), action)
+
+    def begin_episodes(self, envs: Array) -> None:
+        self._active[envs] = self._rng.random((len(envs), 1)) < self._probability
+        self._part.begin_episodes(envs)
+
+
+def exploration_parts(
+    config: OffPolicyConfig, policy: Policy, rng: np.random.Generator
+) -> list[Part]:
+    """In the order in which they apply."""
+    actions, count = policy.spec.actions, config.num_envs
+    parts: list[Part] = []
+
+    def use(part: Part, probability: float = 1.0) -> None:
+        parts.append(part if probability == 1 else Sometimes(part, probability, count, rng))
+
+    if config.parameter_noise:
+        perturbed = ParameterNoise(policy, config.parameter_noise, count, rng)
+        use(perturbed, config.parameter_noise_probability)
+    if isinstance(config, ContinuousConfig):
+        if config.gaussian_noise:
+            use(GaussianNoise(config.gaussian_noise, rng), config.gaussian_noise_probability)
+        if config.ou_noise:
+            shape = count, actions.width
+            walk = OrnsteinUhlenbeckNoise(config.ou_noise, config.ou_theta, shape, rng)
+            use(walk, config.ou_noise_probability)
+    if config.epsilon_start or config.epsilon_end:
+        spread = config.epsilon_spread
+        exponents = np.linspace([1], [1 + spread], count) if spread else None
+        use(RandomActions(actions, config.epsilon_at, rng, exponents), config.epsilon_probability)
+    warm_up = config.learning_starts if config.random_steps is None else config.random_steps
+    if warm_up:
+        use(RandomActions(actions, lambda env_steps: env_steps < warm_up, rng))
+    return parts

@@ -1,0 +1,168 @@
+"""Settings of the algorithms that learn from a replay buffer."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from fastrl.config.base import MAX_STEPS, Activation, CriticConfig, RunConfig
+from fastrl.config.optimizer import OptimizerConfig
+from fastrl.config.settings import setting
+from fastrl.errors import UsageError
+
+CriticLoss: TypeAlias = Literal["squared", "huber"]
+
+
+def _chance(part: str) -> float:
+    return setting(1.0, f"Chance that an episode uses {part}.", low=0, high=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(RunConfig):
+    batch_size: int = setting(256, "Transitions in one gradient step.", low=1, high=2**20)
+    learning_starts: int = setting(1000, "Steps before the first update.", low=0, high=MAX_STEPS)
+    train_every: int = setting(1, "Steps, over all envs, between bursts.", low=1, high=MAX_STEPS)
+    gradient_steps: int = setting(1, "Updates in one burst.", low=1, high=10**6)
+    tau: float = setting(0.005, "How far a target moves to its network; 1 copies.", above=0, high=1)
+    critic_loss: CriticLoss = setting("squared", "Of the TD error.")
+    min_return: float | None = setting(None, "Clip TD targets from below.")
+    max_return: float | None = setting(None, "Clip TD targets from above.")
+    reward_clip: float | None = setting(None, "Cut rewards off at this size.", above=0)
+    reward_scale: float = setting(1.0, "Multiply rewards by this, after clipping.", above=0)
+
+    buffer_size: int = setting(1_000_000, "Transitions kept for replay.", low=1, high=MAX_STEPS)
+    n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
+    replay: Literal["uniform", "prioritized"] = setting("uniform", "How transitions are drawn.")
+    priority_alpha: float = setting(0.6, "How much priorities count.", low=0, high=1)
+    priority_beta: float = setting(0.4, "Importance correction; rises to 1.", low=0, high=1)
+    her: Literal["future", "final", "episode"] | None = setting(
+        None, "Hindsight replay: which reached goals replace the desired one."
+    )
+    her_probability: float = setting(0.8, "Share of transitions given a new goal.", low=0, high=1)
+
+    random_steps: int | None = setting(
+        None, "Steps of random actions at the start; none is learning_starts.", low=0
+    )
+    epsilon_start: float = setting(0.0, "Chance of a random action at first.", low=0, high=1)
+    epsilon_end: float = setting(0.0, "Chance of a random action in the end.", low=0, high=1)
+    epsilon_fraction: float = setting(0.1, "Share of the run that epsilon moves in.", low=0, high=1)
+    epsilon_spread: float = setting(
+        0.0, "Env i of N uses epsilon ** (1 + spread * i / (N - 1)).", low=0
+    )
+    epsilon_probability: float = _chance("random actions")
+    parameter_noise: float = setting(
+        0.0, "Perturb the weights so that actions move this far.", low=0, high=1
+    )
+    parameter_noise_probability: float = _chance("perturbed weights")
+
+    num_envs: int = 1
+    hidden: tuple[int, ...] = (256, 256)
+    activation: Activation = "relu"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.her and self.replay == "prioritized":
+            raise UsageError(
+                "her needs replay uniform: a transition gets a new goal at each draw, "
+                "so its last TD error says little about its next"
+            )
+        low, high = self.min_return, self.max_return
+        if low is not None and high is not None and low > high:
+            raise UsageError(f"min_return {low} is above max_return {high}")
+        if self.buffer_size < (least := self.num_envs * self.n_step):
+            raise UsageError(f"buffer_size must be at least num_envs times n_step, {least:,}")
+
+    @property
+    def rows_per_update(self) -> int:
+        return self.batch_size
+
+    @property
+    def learns_next_action(self) -> bool:
+        """Whether transitions carry the action that followed them."""
+        return False
+
+    def updates_due(self, env_steps: int) -> int:
+        """All the gradient steps that this many transitions have earned."""
+        return max(env_steps - self.learning_starts, 0) // self.train_every * self.gradient_steps
+
+    def epsilon_at(self, env_steps: int) -> float:
+        moved = min(env_steps / max(self.epsilon_fraction * self.steps, 1), 1)
+        return self.epsilon_start + moved * (self.epsilon_end - self.epsilon_start)
+
+    def beta_at(self, env_steps: int) -> float:
+        return self.priority_beta + min(env_steps / self.steps, 1) * (1 - self.priority_beta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OffPolicyConfig):
+    """Deep Q-learning."""
+
+    target: Literal["max", "double", "sarsa"] = setting(
+        "double", "Which next action is valued: the target's best, the network's, or the one taken."
+    )
+    dueling: bool = setting(False, "Learn a state's value apart from its actions' advantages.")
+    target_every: int | None = setting(
+        1000, "Steps between target updates; none is after every gradient step.", low=1
+    )
+    candidates: str | None = setting(
+        None, "The observation key that holds each action's features, [actions, features]."
+    )
+
+    hidden: tuple[int, ...] = (64, 64)
+    batch_size: int = 32
+    train_every: int = 4
+    tau: float = 1.0
+    critic_loss: CriticLoss = "huber"
+    max_grad_norm: float | None = 10.0
+    epsilon_start: float = 1.0
+    epsilon_end: float = 0.05
+
+    @property
+    def learns_next_action(self) -> bool:
+        return self.target == "sarsa"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuousConfig(OffPolicyConfig, CriticConfig):
+    critics: int = setting(2, "Q-networks, of which targets take the lowest.", low=1, high=16)
+    critic_tau: float | None = setting(None, "The critic's own tau.", above=0, high=1)
+    gaussian_noise: float = setting(0.0, "Deviation of noise on actions in -1 to 1.", low=0)
+    gaussian_noise_probability: float = _chance("Gaussian noise")
+    ou_noise: float = setting(0.0, "Deviation of each step of Ornstein-Uhlenbeck noise.", low=0)
+    ou_theta: float = setting(0.15, "Share of that noise lost in each step.", above=0, high=1)
+    ou_noise_probability: float = _chance("Ornstein-Uhlenbeck noise")
+
+    @property
+    def critic_optimizer_config(self) -> OptimizerConfig:
+        return self.optimizers[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3Config(ContinuousConfig):
+    """Twin delayed deep deterministic policy gradient."""
+
+    policy_delay: int = setting(2, "Critic updates for each one of the actor and targets.", low=1)
+    target_noise: float = setting(0.2, "Deviation of the noise that smooths targets.", low=0)
+    target_noise_clip: float = setting(0.5, "Cut that noise off at this size.", low=0)
+
+    lr: float = 1e-3
+    gaussian_noise: float = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPGConfig(TD3Config):
+    """Deep deterministic policy gradient."""
+
+    critics: int = 1
+    policy_delay: int = 1
+    target_noise: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(ContinuousConfig):
+    """Soft actor-critic."""
+
+    temperature: float = setting(1.0, "Weight of the entropy, at first if it is learned.", above=0)
+    learn_temperature: bool = setting(True, "Move the temperature to meet target_entropy.")
+    target_entropy: float | None = setting(None, "none is minus the number of action dimensions.")
+    value_network: bool = setting(
+        False, "Bootstrap from a state-value network, as first published."
+    )

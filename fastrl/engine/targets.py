@@ -1,0 +1,30 @@
+"""Copies of networks that trail behind them."""
+
+import copy
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from fastrl.engine.optimizers import Optimizer, flatten_storage
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Target(Generic[ModuleT]):
+    """`network` is a copy of `source`, whose weights `optimizer` holds. `shared` is not copied."""
+
+    def __init__(
+        self, source: ModuleT, optimizer: Optimizer, *, shared: nn.Module | None = None
+    ) -> None:
+        self.network = copy.deepcopy(source, {id(shared): shared})
+        self._source_weights = optimizer.weights
+        self.weights = flatten_storage([p for p in self.network.parameters() if p.requires_grad])
+        self.network.requires_grad_(False)
+        pairs = zip(self.network.buffers(), source.buffers(), strict=True)
+        self._buffers = [(own, theirs) for own, theirs in pairs if own is not theirs]
+
+    def follow(self, tau: Tensor) -> None:
+        """Moves this fraction of the way to the source, and copies its batch statistics."""
+        self.weights.lerp_(self._source_weights, tau)
+        for own, theirs in self._buffers:
+            own.copy_(theirs)
