@@ -1,6 +1,5 @@
 // Turns one row of network outputs into an action. Each function returns the action's
-// log-probability, which is NaN if an output that matters is. Null noise gives the likeliest
-// action.
+// log-probability, which is NaN if an output that matters is. Null noise gives the mode.
 #pragma once
 
 #include <cstdint>

@@ -20,8 +20,7 @@ struct ExpParts {
 // Writes x as n ln 2 + r with |r| <= ln 2 / 2. Needs |x| <= kExpRange.
 template <class V>
 ExpParts<V> SplitExp(V x) {
-  // Floats near 1.5 * 2^23 are integers, so this sum has n + 127, a biased exponent, in its low
-  // bits.
+  // Floats near 1.5 * 2^23 are integers, so the sum ends in n + 127: the exponent bits of 2^n.
   constexpr float kRounder = 0x1.8p23f + 127;
   constexpr float kLog2E = 1.44269504f;
   // The first part of ln 2 is short enough for its product with n to be exact.
