@@ -79,12 +79,14 @@ class EpisodeTracker:
         truncated: Array,
         score: Array | None = None,
         game_over: Array | None = None,
+        env_ids: Array | None = None,
     ) -> tuple[Array, int, int]:
         """Takes one step's float32 and bool rows. Gives (valid, valid rows, episodes finished).
 
         A row is not valid when its environment's previous row set a flag; its reward is zeroed
         in place. Where given, `score` is summed in place of `reward`, and an episode is reported
-        at `game_over` or truncation rather than at every termination.
+        at `game_over` or truncation rather than at every termination. `env_ids`, int64, says
+        whose the rows are, unless there is one for each environment in order.
         """
 
     def pop_finished(self) -> list[tuple[int, float, int]]:

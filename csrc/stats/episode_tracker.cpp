@@ -6,8 +6,9 @@ EpisodeTracker::Counts EpisodeTracker::Record(const Step& step, uint8_t* valid) 
   const float* points = step.score ? step.score : step.reward;
   const uint8_t* game_over = step.game_over ? step.game_over : step.terminated;
   Counts counts;
-  for (size_t i = 0; i < envs_.size(); ++i) {
-    Env& env = envs_[i];
+  for (size_t i = 0; i < step.rows; ++i) {
+    const size_t id = step.env_ids ? step.env_ids[i] : i;
+    Env& env = envs_[id];
     valid[i] = !std::exchange(env.resets_next, step.terminated[i] || step.truncated[i]);
     if (!valid[i]) {
       step.reward[i] = 0;
@@ -17,7 +18,7 @@ EpisodeTracker::Counts EpisodeTracker::Record(const Step& step, uint8_t* valid) 
     ++env.length;
     env.total += points[i];
     if (game_over[i] || step.truncated[i]) {
-      finished_.push_back({i, std::exchange(env.total, 0), std::exchange(env.length, 0)});
+      finished_.push_back({id, std::exchange(env.total, 0), std::exchange(env.length, 0)});
       ++counts.finished_episodes;
     }
   }

@@ -11,8 +11,10 @@ namespace fastrl {
 // Not thread-safe: the caller serialises access.
 class EpisodeTracker {
  public:
-  // One entry per environment in each array.
+  // `rows` entries in each array.
   struct Step {
+    size_t rows;
+    const int64_t* env_ids;  // Each below num_envs(). Null means that row i is environment i.
     float* reward;
     const uint8_t* terminated;
     const uint8_t* truncated;
@@ -33,7 +35,7 @@ class EpisodeTracker {
 
   size_t num_envs() const { return envs_.size(); }
 
-  // Sets `valid` to whether each row is a transition, and zeroes the reward of the others. O(N).
+  // Sets `valid` to whether each row is a transition, and zeroes the reward of the others. O(rows).
   Counts Record(const Step& step, uint8_t* valid);
 
   // The episodes that finished since the last call, oldest first.

@@ -1,6 +1,7 @@
 """One batched interface over EnvPool and Gymnasium environments."""
 
-from fastrl.envs.batch import Envs, Episode, Step
+from fastrl.envs.batch import Envs, Step
+from fastrl.envs.episodes import Episode
 from fastrl.envs.make import make_envs
 from fastrl.envs.names import EnvSource, canonical_name, env_family, list_envs, runs_user_code
 

@@ -10,19 +10,19 @@ from fastrl.spec import Array, BoxActions, DiscreteActions
 class DiscreteConverter:
     """Indices counted from 0, [N, width] -> a new array, [N, *shape]."""
 
-    def __init__(self, spec: DiscreteActions, num_envs: int) -> None:
+    def __init__(self, spec: DiscreteActions) -> None:
         self._spec = spec
-        self._shape = (num_envs, spec.width)
+        self._width = spec.width
         self._low = np.zeros(spec.width)
         self._high = np.array(spec.sizes, np.float64) - 1
 
-    def __call__(self, actions: Array) -> Array:
-        actions = _checked(actions, self._shape, "iu", "integers")
+    def __call__(self, actions: Array, envs: Array) -> Array:
+        actions = _checked(actions, (len(envs), self._width), "iu", "integers")
         bad = _core.first_out_of_range(actions, self._low, self._high)
         if bad >= 0:
-            env, choice = divmod(bad, self._spec.width)
+            row, choice = divmod(bad, self._width)
             raise TrainingError(
-                f"env {env} was given action {actions[env, choice]}, "
+                f"env {envs[row]} was given action {actions[row, choice]}, "
                 f"outside 0 to {self._spec.sizes[choice] - 1}"
             )
         return self._spec.to_env(actions)
@@ -31,20 +31,20 @@ class DiscreteConverter:
 class BoxConverter:
     """Real numbers, [N, width] -> a new array within the bounds, [N, *shape]."""
 
-    def __init__(self, spec: BoxActions, num_envs: int) -> None:
-        self._shape = (num_envs, spec.width)
-        self._env_shape = (num_envs, *spec.shape)
+    def __init__(self, spec: BoxActions) -> None:
+        self._width = spec.width
+        self._env_shape = (-1, *spec.shape)
         self._dtype = np.dtype(spec.dtype)
         # Finite even where the space is not, so that the cast cannot overflow.
         largest = np.finfo(self._dtype).max
         self._low, self._high = np.array([spec.low, spec.high], self._dtype).clip(-largest, largest)
 
-    def __call__(self, actions: Array) -> Array:
-        actions = _checked(actions, self._shape, "fiu", "real numbers")
+    def __call__(self, actions: Array, envs: Array) -> Array:
+        actions = _checked(actions, (len(envs), self._width), "fiu", "real numbers")
         bad = _core.first_non_finite(actions)
         if bad >= 0:
-            env = bad // self._shape[1]
-            raise TrainingError(f"env {env} was given a non-finite action, {actions[env]}")
+            row = bad // self._width
+            raise TrainingError(f"env {envs[row]} was given a non-finite action, {actions[row]}")
         clipped: Array = np.minimum(np.maximum(actions, self._low), self._high)
         return clipped.astype(self._dtype, copy=False).reshape(self._env_shape)
 

@@ -1,6 +1,5 @@
 """The batched interface: the same checks, history and episode records over any simulator."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -9,6 +8,7 @@ import numpy as np
 
 from fastrl import _core
 from fastrl.envs.actions import BoxConverter, DiscreteConverter
+from fastrl.envs.episodes import Episode, EpisodeLog
 from fastrl.envs.history import History
 from fastrl.envs.simulator import GoalReward, Simulator
 from fastrl.errors import TrainingError, unknown_name
@@ -25,17 +25,14 @@ class Step(NamedTuple):
     valid: Array  # False on the reset row that follows an episode's end.
 
 
-class Episode(NamedTuple):
-    env: int
-    score: float
-    length: int
-    success: bool | None  # None if the environment does not say.
-
-
 class Envs:
-    """Environments that step together. Made by `make_envs`.
+    """Copies of one environment. Made by `make_envs`.
 
-    The step after an episode's end ignores that environment's action and resets it.
+    `step` steps them all. `send` and `recv` are its two halves, and with a `batch_size` below
+    `num_envs` they step whichever environments are ready. The step after an episode's end
+    ignores that environment's action and resets it.
+
+    One thread at a time may step. Any thread may pop episodes and info.
     """
 
     def __init__(
@@ -44,11 +41,14 @@ class Envs:
         *,
         name: str,
         num_envs: int,
+        batch_size: int,
         history: int = 1,
         info_keys: Sequence[str] = (),
     ) -> None:
         self.name = name
         self.num_envs = num_envs
+        self.batch_size = batch_size
+        self.cores = simulator.cores  # How many they can keep busy.
         self.spec = simulator.spec
         self.episode_limit = simulator.episode_limit
         self.steps = 0  # Real transitions over all environments.
@@ -61,76 +61,101 @@ class Envs:
         actions = self.spec.actions
         self._convert: DiscreteConverter | BoxConverter
         if isinstance(actions, DiscreteActions):
-            self._convert = DiscreteConverter(actions, num_envs)
+            self._convert = DiscreteConverter(actions)
             self._choice_offsets = np.cumsum((0, *actions.sizes[:-1]))
         else:
-            self._convert = BoxConverter(actions, num_envs)
+            self._convert = BoxConverter(actions)
 
         self._simulator = simulator
         self._float_keys = [k for k, f in self.spec.fields.items() if np.dtype(f.dtype).kind == "f"]
-        self._tracker = _core.EpisodeTracker(num_envs)
-        self._episodes: list[Episode] = []
-        self._info_totals: dict[str, tuple[float, int]] = {}
+        self._log = EpisodeLog(num_envs)
         self._unconfirmed_info_keys = list(info_keys)
+        self._all = np.arange(num_envs)
+        self._all.flags.writeable = False
+        self._in_flight = 0
+        self._is_in_flight = np.zeros(num_envs, bool)  # Only kept up where envs step apart.
         self._is_ready = False
         self._is_closed = False
 
     def reset(self) -> Observations:
-        """Begins a new episode everywhere. Random streams go on from where they were."""
+        """Begins a new episode everywhere, and drops any steps in flight."""
         if self._is_closed:
             raise self._not_ready()
         self._is_ready = False
         obs = self._simulator.reset()
-        self._collect_episodes()
-        self._tracker.restart()
-        self._check_finite(obs)
+        self._log.restart()
+        self._in_flight = 0
+        self._is_in_flight[:] = False
+        self._check_finite(obs, self._all)
         if self.spec.masked:
-            self._check_masks(obs[MASK_KEY], ended=np.zeros(self.num_envs, bool))
+            self._check_masks(obs[MASK_KEY], self._all, ended=np.zeros(self.num_envs, bool))
         self._is_ready = True
         return self._history.restart(obs) if self._history else obs
 
     def step(self, actions: Array) -> Step:
         """Takes [N, width]: indices counted from 0, or real numbers in the environment's units."""
+        if self.batch_size < self.num_envs:
+            raise self._failure("with a batch_size below num_envs, use send() and recv()")
+        self.send(actions)
+        return self.recv()[1]
+
+    def send(self, actions: Array, envs: Array | None = None) -> None:
+        """Starts a step in each of `envs`, by default all, and does not wait for it."""
         if not self._is_ready:
             raise self._not_ready()
+        envs = self._all if envs is None else self._checked_ids(envs)
         try:
-            env_actions = self._convert(actions)
+            env_actions = self._convert(actions, envs)
         except TrainingError as error:
             raise self._failure(str(error)) from None
+        steps_apart = self.batch_size < self.num_envs
+        if steps_apart:
+            self._mark_in_flight(envs)
+        elif self._in_flight:
+            raise self._failure("a step is still in flight; call recv() before the next send()")
+        self._is_ready = False  # A call that is cut short leaves the environments out of line.
+        self._simulator.send(env_actions, envs if steps_apart else None)
+        self._in_flight += len(envs)
+        self._is_ready = True
 
-        self._is_ready = False  # A step that is cut short leaves the environments out of line.
-        outcome = self._simulator.step(env_actions)
-        obs, reward, terminated, truncated, success, info, score, game_over = outcome
-        valid, num_valid, num_finished = self._tracker.record(
-            reward, terminated, truncated, score, game_over
-        )
+    def recv(self) -> tuple[Array, Step]:
+        """Waits for at least `batch_size` steps. Gives whose each row is, and the rows."""
+        if not self._is_ready:
+            raise self._not_ready()
+        if self._in_flight < self.batch_size:
+            raise self._failure(
+                f"recv() would wait for ever: it needs {self.batch_size} steps in flight, "
+                f"and there are {self._in_flight}; call send() first"
+            )
+        self._is_ready = False
+        outcome = self._simulator.recv()
+        ids, obs, reward, terminated, truncated = outcome[:5]
+        if ids is None:
+            envs, self._in_flight = self._all, 0
+        else:
+            envs, self._is_in_flight[ids] = ids, False
+            self._in_flight -= len(ids)
+        valid, num_valid, num_finished = self._log.record(outcome)
         self.steps += num_valid
-        self._check_finite(obs)
+        self._check_finite(obs, envs)
         if MASK_KEY in obs:
-            self._check_masks(obs[MASK_KEY], ended=terminated | truncated)
-        if (env := _core.first_non_finite(reward)) >= 0:
-            raise self._failure(f"env {env} gave a non-finite reward, {reward[env]}")
-        if info:
-            self._add_info(info, valid)
-        if num_finished and success is not None:  # Otherwise they can wait in the tracker.
-            self._collect_episodes(success)
+            self._check_masks(obs[MASK_KEY], envs, ended=terminated | truncated)
+        if (row := _core.first_non_finite(reward)) >= 0:
+            raise self._failure(f"env {envs[row]} gave a non-finite reward, {reward[row]}")
         if num_finished and self._unconfirmed_info_keys:
             self._confirm_info_keys()
         if self._history:
-            obs = self._history.push(obs, ~valid if num_valid < self.num_envs else None)
+            obs = self._history.push(obs, ids, ~valid if num_valid < len(envs) else None)
         self._is_ready = True
-        return Step(obs, reward, terminated, truncated, valid)
+        return envs, Step(obs, reward, terminated, truncated, valid)
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that finished since the last call. Atari's are whole games, unclipped."""
-        self._collect_episodes()
-        episodes, self._episodes = self._episodes, []
-        return episodes
+        return self._log.pop_episodes()
 
     def pop_info(self) -> dict[str, float]:
         """The mean of each chosen `info` value over the steps that gave it since the last call."""
-        totals, self._info_totals = self._info_totals, {}
-        return {key: total / count for key, (total, count) in totals.items() if count}
+        return self._log.pop_info()
 
     def goal_reward(self) -> GoalReward | None:
         """What reaching `achieved` pays when `desired` is the goal, if that is known."""
@@ -147,35 +172,41 @@ class Envs:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_finite(self, obs: Observations) -> None:
+    def _checked_ids(self, envs: Array) -> Array:
+        """As a new int64 array. EnvPool dies of an id that it does not have."""
+        ids = np.asarray(envs)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not ids.size:
+            raise self._failure(f"envs must be a list of one or more env numbers; got {envs!r}")
+        if ids.min() < 0 or ids.max() >= self.num_envs:
+            raise self._failure(f"envs must be from 0 to {self.num_envs - 1}; got {ids}")
+        if self.batch_size == self.num_envs and not np.array_equal(ids, self._all):
+            raise self._failure(f"these envs step together, all and in order; got envs {ids}")
+        return ids.astype(np.int64)
+
+    def _mark_in_flight(self, envs: Array) -> None:
+        marked = self._is_in_flight.copy()
+        marked[envs] = True
+        if np.count_nonzero(marked) < self._in_flight + len(envs):
+            twice = np.argmax(np.bincount(envs, minlength=self.num_envs) + self._is_in_flight)
+            raise self._failure(f"env {twice} was sent a second action before recv() gave its step")
+        self._is_in_flight = marked
+
+    def _check_finite(self, obs: Observations, envs: Array) -> None:
         for key in self._float_keys:
             if (bad := _core.first_non_finite(obs[key])) >= 0:
-                env, element = divmod(bad, obs[key].size // self.num_envs)
+                row, element = divmod(bad, obs[key].size // len(envs))
                 raise self._failure(
-                    f"env {env} gave a non-finite observation, "
+                    f"env {envs[row]} gave a non-finite observation, "
                     f"{obs[key].flat[bad]} in element {element} of {key!r}"
                 )
 
-    def _check_masks(self, masks: Array, ended: Array) -> None:
+    def _check_masks(self, masks: Array, envs: Array, ended: Array) -> None:
         is_fine = np.logical_or.reduceat(masks, self._choice_offsets, axis=1) | ended[:, None]
         if not is_fine.all():
-            env = np.argwhere(~is_fine)[0, 0]
+            env = envs[np.argwhere(~is_fine)[0, 0]]
             raise self._failure(
                 f"the mask of env {env} allows no action, though its episode has not ended"
             )
-
-    def _add_info(self, info: dict[str, Array], valid: Array) -> None:
-        for key, values in info.items():
-            given = values[valid]
-            given = given[~np.isnan(given)]
-            total, count = self._info_totals.get(key, (0.0, 0))
-            self._info_totals[key] = (total + float(given.sum(dtype=float)), count + given.size)
-
-    def _collect_episodes(self, success: Array | None = None) -> None:
-        for env, score, length in self._tracker.pop_finished():
-            flag = math.nan if success is None else success.item(env)
-            succeeded = None if math.isnan(flag) else bool(flag)
-            self._episodes.append(Episode(env, score, length, succeeded))
 
     def _confirm_info_keys(self) -> None:
         """Gymnasium declares no `info` keys, and some appear only on an episode's last step."""

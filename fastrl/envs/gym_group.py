@@ -21,8 +21,11 @@ from fastrl.user_code import user_traceback
 class GymGroup:
     """Like `SyncVectorEnv`, but gathers masks and only the chosen `info`, and says who failed.
 
-    `first_env` is the number that messages give to the first environment.
+    `first_env` is the number that messages give to the first environment. Steps that are sent
+    are taken in `recv`.
     """
+
+    cores = 1
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class GymGroup:
         self._envs: list[GymEnv] = []
         self._readers: list[ObservationReader] = []
         self._has_ended = [False] * len(seeds)
+        self._sent: list[tuple[Array, Array | None]] = []
         self._closing = contextlib.ExitStack()
         try:
             self._first_obs: Observations | None = self._start(factory, seeds)
@@ -51,44 +55,55 @@ class GymGroup:
         self.episode_limit = _episode_limit(self._envs[0])
 
     def reset(self) -> Observations:
+        self._sent.clear()
         obs, self._first_obs = self._first_obs, None
         if obs is None:
             self._has_ended = [True] * len(self._envs)
-            obs = self.step(np.zeros(len(self._envs))).obs
+            obs = self.step(np.zeros(len(self._envs)), None).obs
         return obs
 
-    def step(self, actions: Array) -> Outcome:
-        count = len(self._envs)
-        obs = {key: np.empty(shape, dtype) for key, shape, dtype in self._layout}
+    def send(self, actions: Array, envs: Array | None) -> None:
+        self._sent.append((actions, envs))
+
+    def recv(self) -> Outcome:
+        sent, self._sent = self._sent, []
+        if len(sent) == 1:
+            return self.step(*sent[0])
+        return self.step(*map(np.concatenate, zip(*sent, strict=True)))
+
+    def step(self, actions: Array, envs: Array | None) -> Outcome:
+        count = len(actions)
+        obs = {key: np.empty((count, *shape), dtype) for key, shape, dtype in self._layout}
         rewards = np.zeros(count, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         infos = {key: np.full(count, math.nan) for key in self._info_keys}
         success = None
         has_ended, readers = self._has_ended, self._readers
-        row = 0
+        number = 0
         try:
-            for row, env in enumerate(self._envs):
-                if has_ended[row]:
+            for row, number in enumerate(range(count) if envs is None else envs.tolist()):
+                env = self._envs[number]
+                if has_ended[number]:
                     value, info = env.reset()
-                    has_ended[row] = False
+                    has_ended[number] = False
                 else:
                     value, reward, is_terminal, is_cut, info = env.step(actions[row])
                     rewards[row] = reward if type(reward) is float else np.asarray(reward).item()
                     if is_terminal or is_cut:
-                        has_ended[row] = True
+                        has_ended[number] = True
                         terminated[row], truncated[row] = bool(is_terminal), bool(is_cut)
                         success = np.full(count, math.nan) if success is None else success
                         success[row] = _success(info)
                     if infos:
                         self._write_info(infos, row, info)
-                readers[row].write(obs, row, value, info, has_ended[row])
+                readers[number].write(obs, row, value, info, has_ended[number])
         except UsageError:
             raise
         except Exception as error:
             why = f" {error}" if isinstance(error, TrainingError) else f"\n{user_traceback(error)}"
-            env_number = self._first_env + row
+            env_number = self._first_env + number
             raise TrainingError(f"env {env_number} of {self._name} failed:{why}") from error
-        return Outcome(obs, rewards, terminated, truncated, success, infos)
+        return Outcome(envs, obs, rewards, terminated, truncated, success, infos)
 
     def info_names(self) -> list[str]:
         return list(self._info_names)
@@ -124,7 +139,7 @@ class GymGroup:
             if row == 0:
                 self.spec = reader.spec
                 obs = self.spec.zeros(len(seeds))
-                self._layout = [(key, array.shape, array.dtype) for key, array in obs.items()]
+                self._layout = [(key, rows.shape[1:], rows.dtype) for key, rows in obs.items()]
             elif reader.spec != self.spec:
                 raise UsageError("the factory must give every environment the same spaces")
             reader.write(obs, row, *first, ended=False)

@@ -17,17 +17,17 @@ class History:
 
     def restart(self, obs: Observations) -> Observations:
         self._stacks = {key: obs[key][:, None].repeat(self._depth, axis=1) for key in self._keys}
-        return self._hand_out(obs)
-
-    def push(self, obs: Observations, was_reset: Array | None) -> Observations:
-        """`was_reset` marks the rows that begin an episode, which fill their whole stack."""
-        for key, stack in self._stacks.items():
-            newest = obs[key][:, None]
-            self._stacks[key] = stack = np.concatenate((stack[:, 1:], newest), axis=1)
-            if was_reset is not None:
-                stack[was_reset] = newest[was_reset]
-        return self._hand_out(obs)
-
-    def _hand_out(self, obs: Observations) -> Observations:
         # Copies, or a caller that edits an observation in place would edit the next ones too.
         return obs | {key: stack.copy() for key, stack in self._stacks.items()}
+
+    def push(self, obs: Observations, envs: Array | None, was_reset: Array | None) -> Observations:
+        """`was_reset` marks the rows that begin an episode, which fill their whole stack."""
+        rows = slice(None) if envs is None else envs
+        stacked = dict(obs)
+        for key, stacks in self._stacks.items():
+            newest = obs[key][:, None]
+            stacked[key] = stack = np.concatenate((stacks[rows, 1:], newest), axis=1)
+            if was_reset is not None:
+                stack[was_reset] = newest[was_reset]
+            stacks[rows] = stack
+        return stacked

@@ -28,15 +28,20 @@ def make_envs(
     history: int = 1,
     info_keys: Sequence[str] = (),
     evaluation: bool = False,
+    batch_size: int | None = None,
 ) -> Envs:
     """`num_envs` copies of one environment, each with its own seed.
 
     `threads` is the most that EnvPool may use, and `workers` the most processes to spread
     Gymnasium environments over; neither changes what happens in them. `options` go to the
     environment's constructor. `evaluation` turns off Atari's episodic life and reward clipping.
+    `batch_size` is how many steps `recv` waits for, by default one of every environment.
     """
     # The upper limits keep a slip of the finger from exhausting memory or EnvPool's int32.
     num_envs = _checked_count("num_envs", num_envs, 1, 1_000_000)
+    if batch_size is None:
+        batch_size = num_envs
+    batch_size = _checked_count("batch_size", batch_size, 1, num_envs)
     threads = _checked_count("threads", threads, 1, 4096)
     workers = _checked_count("workers", workers, 0, 1024)
     history = _checked_count("history", history, 1, 1024)
@@ -59,6 +64,7 @@ def make_envs(
         simulator = PoolSimulator(
             name,
             seeds=seeds,
+            batch_size=batch_size,
             threads=threads,
             options=options,
             max_episode_steps=max_episode_steps,
@@ -70,11 +76,23 @@ def make_envs(
         factory = find_factory(parsed, options, max_episode_steps)
         if workers:
             simulator = WorkerGroups(
-                factory, name=name, seeds=seeds, info_keys=info_keys, workers=min(workers, num_envs)
+                factory,
+                name=name,
+                seeds=seeds,
+                info_keys=info_keys,
+                workers=min(workers, num_envs),
+                batch_size=batch_size,
             )
         else:
             simulator = GymGroup(factory, name=name, seeds=seeds, info_keys=info_keys)
-    return Envs(simulator, name=name, num_envs=num_envs, history=history, info_keys=info_keys)
+    return Envs(
+        simulator,
+        name=name,
+        num_envs=num_envs,
+        batch_size=batch_size,
+        history=history,
+        info_keys=info_keys,
+    )
 
 
 def env_seeds(seed: int, count: int) -> list[int]:

@@ -9,7 +9,13 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from fastrl.envs.goals import envpool_goal_reward
-from fastrl.envs.pool_setup import family_of, open_pool, own_episode_limit, pool_settings
+from fastrl.envs.pool_setup import (
+    family_of,
+    open_pool,
+    own_episode_limit,
+    pool_settings,
+    useful_threads,
+)
 from fastrl.envs.simulator import MASK_INFO_KEYS, SUCCESS_KEYS, GoalReward, Outcome
 from fastrl.envs.spaces import describe, describe_field, with_mask
 from fastrl.errors import unknown_name
@@ -17,13 +23,14 @@ from fastrl.spec import MASK_KEY, SOLE_KEY, Array, DiscreteActions, Observations
 
 
 class PoolSimulator:
-    """A synchronous pool. Its state is a list of new arrays, read here by position."""
+    """A pool, whose state is a list of new arrays, read here by position."""
 
     def __init__(
         self,
         env_id: str,
         *,
         seeds: Sequence[int],
+        batch_size: int,
         threads: int,
         options: Mapping[str, Any],
         max_episode_steps: int | None,
@@ -33,11 +40,16 @@ class PoolSimulator:
     ) -> None:
         self._env_id = env_id
         self._seeds = list(seeds)
-        self._threads = threads
+        self._batch_size = batch_size
+        self._steps_apart = batch_size < len(seeds)
+        self.cores = useful_threads(env_id, len(seeds), threads)
         self._settings = pool_settings(env_id, options, max_episode_steps, history, evaluation)
-        self._pool = open_pool(env_id, self._settings, self._seeds, threads)
+        self._pool = open_pool(env_id, self._settings, self._seeds, batch_size, self.cores)
         self._ids = np.arange(len(seeds), dtype=np.int32)
         self._has_started = False
+        self._in_flight = 0
+        # `_send` neither checks nor copies, so what each env was sent has to outlive its step.
+        self._sent = np.empty(len(seeds) if self._steps_apart else 1, object)
 
         pool_spec = self._pool.spec
         self._config = self._pool.config
@@ -45,14 +57,16 @@ class PoolSimulator:
         self._is_atari = family_of(env_id) == "atari"
         self.episode_limit = max_episode_steps or own_episode_limit(env_id, self._config)
         self._imposed_limit = max_episode_steps
-        self._cut_short = self._ids[:0]
+        self._is_cut_short = np.zeros(len(seeds), bool)
 
         action = list(pool_spec.action_array_spec.values())[-1]
         self._action_dtype = np.dtype(action.dtype)
-        self._action_shape = (len(seeds), *(n for n in action.shape if n != -1))
+        self._action_shape = (-1, *(n for n in action.shape if n != -1))
 
         names = [name.replace(":", ".") for name in pool_spec._state_keys]
         self._at = {name: position for position, name in enumerate(names)}
+        self._reward_at, self._done_at = self._at["reward"], self._at["done"]
+        self._truncated_at, self._envs_at = self._at["trunc"], self._at["info.env_id"]
         self._describe(pool_spec)
         self._success_at = self._find(f"info.{key}" for key in SUCCESS_KEYS)
         for key in info_keys:
@@ -61,33 +75,58 @@ class PoolSimulator:
         self._info_at = {key: self._at[f"info.{key}"] for key in info_keys}
 
     def reset(self) -> Observations:
-        if self._has_started and self._is_atari and self._config["episodic_life"]:
-            # This pool's reset would only go on to the next life, and so split a game's score.
+        # Steps in flight cannot be taken back. With episodic life, a reset would only go on to
+        # the next life, and so split a game's score.
+        has_lives = self._is_atari and self._config["episodic_life"]
+        if self._in_flight or (self._has_started and has_lives):
             self._seeds = [int(np.random.default_rng(s).integers(2**31)) for s in self._seeds]
-            self._pool = open_pool(self._env_id, self._settings, self._seeds, self._threads)
+            self._pool = open_pool(
+                self._env_id, self._settings, self._seeds, self._batch_size, self.cores
+            )
         self._has_started = True
-        self._cut_short = self._ids[:0]
-        self._pool._reset(self._ids)
-        return self._observations(self._pool._recv())
+        self._is_cut_short[:] = False
+        obs = self.spec.zeros(len(self._ids))
+        self._in_flight = size = self._batch_size
+        for start in range(0, len(self._ids), size):
+            # Only whole batches arrive, so the last may have to reset some envs a second time.
+            self._pool._reset(self._ids[: start + size][-size:])
+            state = self._pool._recv()
+            for key, rows in self._observations(state).items():
+                obs[key][state[self._envs_at]] = rows
+        self._in_flight = 0
+        return obs
 
-    def step(self, actions: Array) -> Outcome:
-        # `_send` neither checks nor copies, so `actions` has to outlive `_recv`.
+    def send(self, actions: Array, envs: Array | None) -> None:
         actions = actions.astype(self._action_dtype, copy=False).reshape(self._action_shape)
-        self._pool._send([self._ids, self._ids, actions])
+        self._in_flight += len(actions)
+        if envs is None:
+            self._sent[0] = actions
+            self._pool._send([self._ids, self._ids, actions])
+            return
+        ids = envs.astype(np.int32)
+        if self._imposed_limit and (is_cut_short := self._is_cut_short[envs]).any():
+            self._pool._reset(ids[is_cut_short])
+            ids, actions = ids[~is_cut_short], actions[~is_cut_short]
+        if ids.size:
+            self._sent[envs] = {"ids": ids, "actions": actions}  # NumPy would unpack a tuple.
+            self._pool._send([ids, ids, actions])
+
+    def recv(self) -> Outcome:
         state = self._pool._recv()
         if self._imposed_limit:
             self._impose_limit(state, self._imposed_limit)
-        at = self._at
-        truncated = state[at["trunc"]]
+        self._in_flight -= self._batch_size
+        truncated = state[self._truncated_at]
         return Outcome(
+            state[self._envs_at].astype(np.int64) if self._steps_apart else None,
             self._observations(state),
-            state[at["reward"]],
-            state[at["done"]] > truncated,  # Done and not truncated, in one operation.
+            state[self._reward_at],
+            state[self._done_at] > truncated,  # Done and not truncated, in one operation.
             truncated,
             None if self._success_at is None else state[self._success_at],
             {key: state[i] for key, i in self._info_at.items()} if self._info_at else {},
-            state[at["info.reward"]] if self._is_atari else None,
-            state[at["info.terminated"]].astype(bool) if self._is_atari else None,
+            state[self._at["info.reward"]] if self._is_atari else None,
+            state[self._at["info.terminated"]].astype(bool) if self._is_atari else None,
         )
 
     def info_names(self) -> list[str]:
@@ -102,15 +141,15 @@ class PoolSimulator:
 
     def _impose_limit(self, state: list[Array], limit: int) -> None:
         """Jumanji, Highway, PGX and others accept `max_episode_steps` and then run past it."""
-        if self._cut_short.size:
-            self._pool._reset(self._cut_short)
+        if not self._steps_apart and (cut_short := self._ids[self._is_cut_short]).size:
+            # A synchronous pool cannot step some envs and reset others in one batch.
+            self._pool._reset(cut_short)
             for array, first in zip(state, self._pool._recv(), strict=True):
-                array[self._cut_short] = first
-        done = state[self._at["done"]]
+                array[cut_short] = first
+        done = state[self._done_at]
         is_overdue = (state[self._at["elapsed_step"]] >= limit) > done
-        self._cut_short = self._ids[is_overdue]
-        if self._cut_short.size:
-            done[is_overdue] = state[self._at["trunc"]][is_overdue] = True
+        self._is_cut_short[state[self._envs_at]] = is_overdue
+        done[is_overdue] = state[self._truncated_at][is_overdue] = True
 
     def _describe(self, pool_spec: Any) -> None:
         """Sets `spec`, and where in the state each array of an observation is."""
@@ -135,8 +174,8 @@ class PoolSimulator:
 
         self.spec = spec
         self._layout = [
-            (key, positions[key], blank.dtype, blank.shape)
-            for key, blank in spec.zeros(len(self._ids)).items()
+            (key, positions[key], blank.dtype, (-1, *blank.shape))
+            for key, blank in spec.zeros().items()
         ]
 
     def _find(self, names: Iterable[str]) -> int | None:

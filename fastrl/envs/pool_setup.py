@@ -14,8 +14,8 @@ CHEAP_FAMILIES = frozenset({"classic_control", "toy_text", "minigrid", "jumanji"
 
 RESERVED_OPTIONS = {
     "num_envs": "use --num-envs",
-    "batch_size": "all environments step together; use --num-envs",
-    "num_threads": "use --threads",
+    "batch_size": "use --num-envs, and --env-batch with --collect async",
+    "num_threads": "use --env-threads",
     "seed": "use --seed",
     "env_seed": "use --seed",
     "max_episode_steps": "use --max-episode-steps",
@@ -75,12 +75,16 @@ def pool_settings(
     return settings
 
 
-def open_pool(env_id: str, settings: Mapping[str, Any], seeds: Sequence[int], threads: int) -> Any:
-    threads = 1 if family_of(env_id) in CHEAP_FAMILIES else min(threads, len(seeds))
+def useful_threads(env_id: str, num_envs: int, most: int) -> int:
+    return 1 if family_of(env_id) in CHEAP_FAMILIES else min(most, num_envs)
+
+
+def open_pool(
+    env_id: str, settings: Mapping[str, Any], seeds: Sequence[int], batch_size: int, threads: int
+) -> Any:
+    sizes = {"num_envs": len(seeds), "batch_size": batch_size, "num_threads": threads}
     try:
-        return envpool.make_gymnasium(
-            env_id, num_envs=len(seeds), num_threads=threads, seed=list(seeds), **settings
-        )
+        return envpool.make_gymnasium(env_id, seed=list(seeds), **sizes, **settings)
     except Exception as error:
         raise UsageError(f"EnvPool cannot make {env_id} with {settings}: {error}") from error
 

@@ -13,8 +13,9 @@ MASK_INFO_KEYS = ("legal_action_mask", "action_mask")
 
 
 class Outcome(NamedTuple):
-    """One unchecked step of every environment, in arrays that nothing else holds."""
+    """One unchecked step of some environments, in arrays that nothing else holds."""
 
+    envs: Array | None  # int64: whose each row is. None for all environments, in order.
     obs: Observations
     reward: Array  # float32 [N]
     terminated: Array
@@ -28,19 +29,28 @@ class Outcome(NamedTuple):
 
 
 class Simulator(Protocol):
-    """Environments that step together, each spending the step after an episode on its reset."""
+    """Environments that each spend the step after an episode on their reset.
+
+    With a batch as large as their number they step together, and `envs` is always None.
+    """
 
     spec: EnvSpec
     episode_limit: int | None
+    cores: int  # How many it can keep busy.
 
-    def reset(self) -> Observations: ...
+    def reset(self) -> Observations:
+        """Drops any steps in flight."""
 
-    def step(self, actions: Array) -> Outcome:
+    def send(self, actions: Array, envs: Array | None) -> None:
         """Takes checked actions, [N, *shape] in the environment's dtype, and may keep them."""
+
+    def recv(self) -> Outcome:
+        """Waits for a batch or more of the steps in flight, of which there must be enough."""
 
     def info_names(self) -> list[str]:
         """The `info` keys known so far."""
 
-    def goal_reward(self) -> GoalReward | None: ...
+    def goal_reward(self) -> GoalReward | None:
+        """Any thread may call the function."""
 
     def close(self) -> None: ...

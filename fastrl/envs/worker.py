@@ -1,58 +1,92 @@
-"""The program that a worker process runs: a group of environments that answers calls."""
+"""The program that a worker process runs: a group of environments that steps on request."""
 
 import os
 import pickle
+import select
 import threading
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
+
 from fastrl.envs.factories import cannot_start
 from fastrl.envs.gym_group import GymGroup
+from fastrl.envs.shared_rows import SharedRows
 from fastrl.errors import TrainingError, UsageError
+from fastrl.spec import Array
 
 
-def serve(descriptor: int, parent: int) -> None:
-    """Answers each (method, arguments) with a result or an error, until the line closes."""
-    os.set_inheritable(descriptor, False)
+def serve(parent: int, memory: int, *lines: int) -> None:
+    """Answers calls and takes steps, until a line closes.
+
+    A call is a pickled (method, arguments), and its answer a pickled result or error. An order
+    is the numbers of the envs to step, and its report is empty or a pickled error.
+    """
+    for descriptor in memory, *lines:
+        os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
-    connection = Connection(descriptor)
-    service = _Service()
+    calls, orders, reports = map(Connection, lines)
+    poller = select.poll()
+    poller.register(calls, select.POLLIN)
+    poller.register(orders, select.POLLIN)
+    service = _Service(memory)
     try:
         while True:
-            method, arguments = pickle.loads(connection.recv_bytes())
-            try:
-                answer = service.call(method, arguments)
-            except (UsageError, TrainingError) as error:
-                answer = error
-            connection.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
+            if calls.fileno() in dict(poller.poll()):
+                calls.send_bytes(service.answer(*pickle.loads(calls.recv_bytes())))
+            else:
+                reports.send_bytes(service.step(np.frombuffer(orders.recv_bytes(), np.int64)))
     except (EOFError, ConnectionError):
         pass
     finally:
-        if service.group:
-            service.group.close()
+        service.close()
 
 
 class _Service:
-    def __init__(self) -> None:
-        self.group: GymGroup | None = None
+    def __init__(self, memory: int) -> None:
+        self._memory = memory
+        self._has_started = False
 
-    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        if method == "start":
-            return self._start(*arguments)
-        if method == "goal_reward":
-            assert self._goal_reward
-            return self._goal_reward(*arguments)
-        return getattr(self.group, method)(*arguments)
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> bytes:
+        try:
+            return pickle.dumps(getattr(self, method)(*arguments))
+        except (UsageError, TrainingError) as error:
+            return pickle.dumps(error)
 
-    def _start(self, pickled_factory: bytes, keywords: dict[str, Any]) -> tuple[Any, ...]:
+    def step(self, envs: Array) -> bytes:
+        try:
+            outcome = self._group.step(self._rows.action[envs], envs - self._envs[0])
+        except (UsageError, TrainingError) as error:
+            return pickle.dumps(error)
+        self._rows.write(envs, outcome)
+        return b""
+
+    def start(
+        self, pickled_factory: bytes, name: str, seeds: list[int], first: int, info_keys: list[str]
+    ) -> tuple[Any, ...]:
         try:
             factory = pickle.loads(pickled_factory).fn
         except Exception as error:
             raise cannot_start("cannot load the environment's factory", error) from error
-        self.group = GymGroup(factory, **keywords)
-        self._goal_reward = self.group.goal_reward()
-        return self.group.spec, self.group.episode_limit, self._goal_reward is not None
+        self._envs = first + np.arange(len(seeds))
+        self._group = GymGroup(
+            factory, name=name, seeds=seeds, info_keys=info_keys, first_env=first
+        )
+        self._has_started = True
+        self.goal_reward = self._group.goal_reward()
+        self.info_names = self._group.info_names
+        return self._group.spec, self._group.episode_limit, self.goal_reward is not None
+
+    def share(self, num_envs: int, info_keys: list[str]) -> None:
+        self._rows = SharedRows(self._memory, self._group.spec, num_envs, info_keys)
+
+    def reset(self) -> None:
+        self._rows.write_obs(self._envs, self._group.reset())
+
+    def close(self) -> None:
+        if self._has_started:
+            self._group.close()
 
 
 def _exit_after(parent: int) -> None:

@@ -1,83 +1,23 @@
 """Spreads Gymnasium environments over worker processes, and never waits on a dead one."""
 
-import contextlib
 import itertools
 import math
 import os
 import pickle
-import select
-import signal
-import subprocess
-import sys
-import time
+import threading
 import weakref
 from collections.abc import Sequence
-from multiprocessing import Pipe
 from typing import Any
 
 import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from fastrl.envs.factories import Factory
+from fastrl.envs.shared_rows import SharedRows, nameless_file
 from fastrl.envs.simulator import GoalReward, Outcome
+from fastrl.envs.worker_handle import Listener, Worker, stop_workers
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array, EnvSpec, Observations
-
-CLOSING_SECONDS = 2.0  # How long environments get to close before their worker is killed.
-LIVENESS_MILLISECONDS = 500
-
-_PROGRAM = """
-import sys
-sys.path[:] = sys.argv[3:]
-from fastrl.envs.worker import serve
-serve(int(sys.argv[1]), int(sys.argv[2]))
-"""
-
-
-class _Worker:
-    """A new interpreter. Unlike `multiprocessing`, it does not run the user's script again."""
-
-    def __init__(self, number: int, rows: slice) -> None:
-        self.rows = rows
-        last = rows.stop - 1
-        envs = f"env {last}" if rows.start == last else f"envs {rows.start} to {last}"
-        self.label = f"worker {number} ({envs})"
-        self.connection, theirs = Pipe()
-        with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # Out of the reach of Ctrl-C, so that the parent can finish its step and save.
-                start_new_session=True,
-            )
-
-    def send(self, method: str, *arguments: Any) -> None:
-        try:
-            self.connection.send_bytes(pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
-        except OSError:
-            raise self.death() from None
-
-    def receive(self) -> Any:
-        try:
-            answer = pickle.loads(self.connection.recv_bytes())
-        except (EOFError, OSError):
-            raise self.death() from None
-        if isinstance(answer, UsageError | TrainingError):
-            raise type(answer)(f"{self.label}: {answer}")
-        return answer
-
-    def death(self) -> TrainingError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(1)
-        match self.process.returncode:
-            case None:
-                return TrainingError(f"{self.label} stopped answering")
-            case code if code < 0:
-                return TrainingError(f"{self.label} died of a signal: {signal.strsignal(-code)}")
-            case code:
-                return TrainingError(f"{self.label} exited with status {code}")
 
 
 class WorkerGroups:
@@ -94,6 +34,7 @@ class WorkerGroups:
         seeds: Sequence[int],
         info_keys: Sequence[str],
         workers: int,
+        batch_size: int,
     ) -> None:
         try:
             pickled_factory = pickle.dumps(CloudpickleWrapper(factory))
@@ -103,43 +44,57 @@ class WorkerGroups:
                 "create that object inside the factory, or use --env-workers 0"
             ) from error
 
-        self._workers: list[_Worker] = []
-        self._stop = weakref.finalize(self, _stop, self._workers)
+        self.cores = workers
+        self._batch_size = batch_size
+        self._all = np.arange(len(seeds))
+        self._edges = [len(seeds) * number // workers for number in range(workers + 1)]
+        self._workers: list[Worker] = []
+        self._calling = threading.Lock()
+        self._failure = "the environments' workers have stopped"
+        self._stop = weakref.finalize(self, stop_workers, self._workers)
+        memory = nameless_file()
         try:
-            edges = [len(seeds) * number // workers for number in range(workers + 1)]
-            for number, (start, stop) in enumerate(itertools.pairwise(edges)):
-                self._workers.append(_Worker(number, slice(start, stop)))
-            shared = {"name": name, "info_keys": info_keys}
-            requests = [
-                (pickled_factory, {**shared, "seeds": seeds[w.rows], "first_env": w.rows.start})
-                for w in self._workers
-            ]
+            requests = []
+            for number, (start, stop) in enumerate(itertools.pairwise(self._edges)):
+                self._workers.append(Worker(number, range(start, stop), memory))
+                requests.append((pickled_factory, name, seeds[start:stop], start, info_keys))
             first, *others = self._call("start", requests)
             self.spec, self.episode_limit, self._has_goal_reward = first
             if any(spec != self.spec for spec, *_ in others):
                 raise UsageError("the factory must give every environment the same spaces")
+            self._rows = SharedRows(memory, self.spec, len(seeds), info_keys)
+            self._call("share", [(len(seeds), info_keys)] * workers)
+            self._reports = Listener({worker.reports: worker for worker in self._workers})
         except BaseException:
             self.close()
             raise
+        finally:
+            os.close(memory)
 
     def reset(self) -> Observations:
-        return _joined(self._call("reset", [()] * len(self._workers)))
+        self._finished(sum(len(envs) for worker in self._workers for envs in worker.in_flight))
+        self._call("reset", [()] * len(self._workers))
+        return self._rows.read_obs(self._all)
 
-    def step(self, actions: Array) -> Outcome:
-        parts: list[Outcome] = self._call("step", [(actions[w.rows],) for w in self._workers])
-        success = None
-        for worker, part in zip(self._workers, parts, strict=True):
-            if part.success is not None:
-                success = np.full(len(actions), math.nan) if success is None else success
-                success[worker.rows] = part.success
-        return Outcome(
-            _joined([part.obs for part in parts]),
-            np.concatenate([part.reward for part in parts]),
-            np.concatenate([part.terminated for part in parts]),
-            np.concatenate([part.truncated for part in parts]),
-            success,
-            _joined([part.info for part in parts]),
-        )
+    def send(self, actions: Array, envs: Array | None) -> None:
+        self._rows.action[slice(None) if envs is None else envs] = actions
+        ordered = self._all if envs is None else np.sort(envs)
+        edges = self._edges if envs is None else ordered.searchsorted(self._edges).tolist()
+        try:
+            for worker, (start, stop) in zip(self._workers, itertools.pairwise(edges), strict=True):
+                # In halves, so that a worker steps one while the policy acts on the other.
+                size = math.ceil(len(worker.envs) / (1 if envs is None else 2))
+                for first in range(start, stop, size):
+                    worker.order(ordered[first : min(first + size, stop)])
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def recv(self) -> Outcome:
+        finished = self._finished(self._batch_size)
+        if self._batch_size == len(self._all):
+            return self._rows.read(self._all)._replace(envs=None)
+        return self._rows.read(np.concatenate(finished))
 
     def info_names(self) -> list[str]:
         return sorted(set().union(*self._call("info_names", [()] * len(self._workers))))
@@ -153,53 +108,48 @@ class WorkerGroups:
     def close(self) -> None:
         self._stop()
 
+    def _finished(self, least: int) -> list[Array]:
+        """Waits until this many envs have stepped. Gives the envs of each finished order."""
+        finished = []
+        try:
+            while least > 0:
+                self._require_running()
+                for worker in self._reports.wait():
+                    worker.receive(worker.reports)
+                    finished.append(worker.in_flight.popleft())
+                    least -= len(finished[-1])
+        except BaseException as error:
+            self._fail(error)
+            raise
+        return finished
+
     def _call(self, method: str, requests: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Calls the method in the first `len(requests)` workers at once."""
-        if not self._stop.alive:
-            raise TrainingError("the environments' workers have stopped")
         workers = self._workers[: len(requests)]
+        answers: dict[Worker, Any] = {}
         try:
-            for worker, arguments in zip(workers, requests, strict=True):
-                worker.send(method, *arguments)
-            return _answers(workers)
-        except BaseException:
-            self.close()  # Answers still on their way would be taken for those of the next call.
+            with self._calling:
+                self._require_running()
+                listener = Listener({worker.calls: worker for worker in workers})
+                for worker, arguments in zip(workers, requests, strict=True):
+                    worker.call(method, arguments)
+                while len(answers) < len(workers):
+                    self._require_running()
+                    answers |= {worker: worker.receive(worker.calls) for worker in listener.wait()}
+        except BaseException as error:
+            self._fail(error)
             raise
+        return [answers[worker] for worker in workers]
 
+    def _require_running(self) -> None:
+        if not self._stop.alive:
+            raise TrainingError(self._failure)
 
-def _answers(workers: Sequence[_Worker]) -> list[Any]:
-    """Listens to all together, so that a slow worker cannot hide the failure of another."""
-    waiting = {worker.connection.fileno(): worker for worker in workers}
-    answers = dict.fromkeys(waiting)
-    poller = select.poll()
-    for descriptor in waiting:
-        poller.register(descriptor, select.POLLIN)
-    while waiting:
-        ready = poller.poll(LIVENESS_MILLISECONDS)
-        for descriptor, _ in ready:
-            answers[descriptor] = waiting.pop(descriptor).receive()
-            poller.unregister(descriptor)
-        if not ready:  # A dead worker's line stays open if a process that it forked lives on.
-            for worker in waiting.values():
-                if worker.process.poll() is not None:
-                    raise worker.death()
-    return list(answers.values())
-
-
-def _joined(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
-    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-
-
-def _stop(workers: Sequence[_Worker]) -> None:
-    deadline = time.monotonic() + CLOSING_SECONDS
-    try:
-        for worker in workers:
-            worker.connection.close()
-        for worker in workers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.process.wait(max(0, deadline - time.monotonic()))
-    finally:
-        for worker in workers:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.process.pid, signal.SIGKILL)  # With whatever it started.
-            worker.process.wait()
+    def _fail(self, error: BaseException) -> None:
+        """Stops all, since answers on their way would be taken for those of the next call."""
+        if self._stop.alive:
+            if isinstance(error, Exception):
+                self._failure = str(error)
+            self.close()
+        elif isinstance(error, Exception):  # Another thread met the cause, and this is an effect.
+            raise TrainingError(self._failure) from None

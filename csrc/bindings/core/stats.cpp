@@ -37,19 +37,38 @@ EpisodeTracker MakeTracker(int64_t num_envs) {
   return EpisodeTracker(num_envs);
 }
 
+std::span<const int64_t> CheckedEnvIds(py::handle env_ids, size_t num_envs) {
+  const ArrayArg array("env_ids", env_ids);
+  const NumericMatrix flat = array.WithShape({array.size()}).Flat();
+  if (flat.dtype != Dtype::kI64) throw py::type_error("env_ids must be int64");
+  const std::span ids(static_cast<const int64_t*>(flat.data), flat.size());
+  for (const int64_t id : ids) {
+    if (static_cast<size_t>(id) >= num_envs) {
+      throw py::value_error("env_ids holds " + std::to_string(id) + "; expected 0 to " +
+                            std::to_string(num_envs - 1));
+    }
+  }
+  return ids;
+}
+
 // The tracker's methods keep the GIL, which is what serialises them.
 py::tuple BindRecord(py::handle self, py::handle reward, py::handle terminated,
-                     py::handle truncated, py::handle score, py::handle game_over) {
+                     py::handle truncated, py::handle score, py::handle game_over,
+                     py::handle env_ids) {
   auto& tracker = Constructed<EpisodeTracker>(self);
-  const size_t envs = tracker.num_envs();
+  std::span<const int64_t> ids;
+  if (!env_ids.is_none()) ids = CheckedEnvIds(env_ids, tracker.num_envs());
+  const size_t rows = env_ids.is_none() ? tracker.num_envs() : ids.size();
   const EpisodeTracker::Step step{
-      .reward = ArrayArg("reward", reward).WithShape({envs}).Write<float>(),
-      .terminated = ArrayArg("terminated", terminated).WithShape({envs}).Read<uint8_t>(),
-      .truncated = ArrayArg("truncated", truncated).WithShape({envs}).Read<uint8_t>(),
-      .score = ReadOptional<float>("score", score, {envs}),
-      .game_over = ReadOptional<uint8_t>("game_over", game_over, {envs}),
+      .rows = rows,
+      .env_ids = ids.data(),
+      .reward = ArrayArg("reward", reward).WithShape({rows}).Write<float>(),
+      .terminated = ArrayArg("terminated", terminated).WithShape({rows}).Read<uint8_t>(),
+      .truncated = ArrayArg("truncated", truncated).WithShape({rows}).Read<uint8_t>(),
+      .score = ReadOptional<float>("score", score, {rows}),
+      .game_over = ReadOptional<uint8_t>("game_over", game_over, {rows}),
   };
-  const Output<bool> valid(envs);
+  const Output<bool> valid(rows);
   const auto counts = tracker.Record(step, reinterpret_cast<uint8_t*>(valid.data));
   return py::make_tuple(valid.array, counts.valid_rows, counts.finished_episodes);
 }
@@ -73,7 +92,7 @@ void DefineStats(py::module_& module) {
       .def(py::init(&MakeTracker), "num_envs"_a)
       .def("__reduce__", RefusePickling)
       .def("record", BindRecord, "reward"_a, "terminated"_a, "truncated"_a, "score"_a = py::none(),
-           "game_over"_a = py::none())
+           "game_over"_a = py::none(), "env_ids"_a = py::none())
       .def("pop_finished", BindPopFinished)
       .def("restart", [](py::handle self) { Constructed<EpisodeTracker>(self).Restart(); });
 }

@@ -1,0 +1,69 @@
+"""What the environments have done since anyone last asked: episodes, and means of `info`."""
+
+import math
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl import _core
+from fastrl.envs.simulator import Outcome
+from fastrl.spec import Array
+
+
+class Episode(NamedTuple):
+    env: int
+    score: float
+    length: int
+    success: bool | None  # None if the environment does not say.
+
+
+class EpisodeLog:
+    """One thread may record while another pops."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._tracker = _core.EpisodeTracker(num_envs)
+        self._episodes: list[Episode] = []
+        self._info_totals: dict[str, tuple[float, int]] = {}
+        self._success = np.full(num_envs, math.nan)
+        self._lock = threading.Lock()
+
+    def record(self, outcome: Outcome) -> tuple[Array, int, int]:
+        """Gives (valid, valid rows, episodes finished), and zeroes the reward of reset rows."""
+        envs, _, reward, terminated, truncated, success, info, score, game_over = outcome
+        with self._lock:
+            counts = self._tracker.record(reward, terminated, truncated, score, game_over, envs)
+            if info:
+                self._add_info(info, valid=counts[0])
+            if success is not None and counts[2]:  # Otherwise they can wait in the tracker.
+                self._success[slice(None) if envs is None else envs] = success
+                self._collect_episodes()
+        return counts
+
+    def restart(self) -> None:
+        """Forgets the episodes that are still open."""
+        self._tracker.restart()
+
+    def pop_episodes(self) -> list[Episode]:
+        with self._lock:
+            self._collect_episodes()
+            episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def pop_info(self) -> dict[str, float]:
+        with self._lock:
+            totals, self._info_totals = self._info_totals, {}
+        return {key: total / count for key, (total, count) in totals.items() if count}
+
+    def _add_info(self, info: dict[str, Array], valid: Array) -> None:
+        for key, values in info.items():
+            given = values[valid]
+            given = given[~np.isnan(given)]
+            total, count = self._info_totals.get(key, (0.0, 0))
+            self._info_totals[key] = (total + float(given.sum(dtype=float)), count + given.size)
+
+    def _collect_episodes(self) -> None:
+        for env, score, length in self._tracker.pop_finished():
+            flag = self._success.item(env)
+            succeeded = None if math.isnan(flag) else bool(flag)
+            self._episodes.append(Episode(env, score, length, succeeded))
