@@ -1,4 +1,4 @@
-"""Advantage actor-critic (Mnih et al. 2016), in its synchronous form."""
+"""Advantage actor-critic (Mnih et al. 2016), with V-trace where collection is async."""
 
 from torch import Tensor
 
@@ -23,7 +23,9 @@ class A2C:
         self.config = config
         self.network = ActorCritic(config, setup)
         self.policy = self.network.policy
-        self.estimator = AdvantageEstimator(config, self.network, rollout)
+        self.estimator = AdvantageEstimator(
+            config, self.network, rollout, corrects_lag=config.collect == "async"
+        )
         self.knobs = Knobs(value_coef=config.value_coef, entropy_coef=config.entropy_coef)
         self.meter = Meter("policy_loss", "value_loss", "entropy", "grad_norm")
         self.gradient_steps = 0

@@ -12,7 +12,7 @@ from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.nets.inputs import Tensors, as_tensors
 from fastrl.nets.normalizer import LIMIT, Normalizer
-from fastrl.returns import gae
+from fastrl.returns import gae, vtrace
 from fastrl.spec import Array, Observations
 
 
@@ -63,11 +63,21 @@ class RewardScaler:
 
 
 class AdvantageEstimator:
-    """Keeps `samples`, a view of the rollout, supplied with values, advantages and targets."""
+    """Keeps `samples`, a view of the rollout, supplied with values, advantages and targets.
+
+    They are those of GAE or, with `corrects_lag`, of V-trace, which allows for an older policy
+    having acted.
+    """
 
     def __init__(
-        self, config: OnPolicyConfig, network: ActorCritic, rollout: RolloutBuffer
+        self,
+        config: OnPolicyConfig,
+        network: ActorCritic,
+        rollout: RolloutBuffer,
+        *,
+        corrects_lag: bool = False,
     ) -> None:
+        self._corrects_lag = corrects_lag
         self._config = config
         self._network = network
         self._rollout = rollout
@@ -104,20 +114,24 @@ class AdvantageEstimator:
         self._value[:] = values[:-1]
         if config.normalize_value:
             values = values / self._value_scale + self._value_mean
-        self._advantage[:], target = gae(
-            reward,
-            values[:-1],
-            values[1:],
-            terminated,
-            truncated,
-            gamma=config.gamma,
-            lam=config.gae_lambda,
-            valid=valid,
+        steps = reward, values[:-1], values[1:], terminated, truncated
+        gamma, lam = config.gamma, config.gae_lambda
+        self._advantage[:], target = (
+            vtrace(*steps, self._log_ratio(), gamma=gamma, lam=lam, valid=valid)
+            if self._corrects_lag
+            else gae(*steps, gamma=gamma, lam=lam, valid=valid)
         )
         if config.normalize_value:
             self._returns.update(target.reshape(-1, 1), self._valid)
             target = (target - self._value_mean) * self._value_scale
         self._target[:] = target
+
+    @torch.no_grad()
+    def _log_ratio(self) -> Array:
+        """[T, N]: how much likelier each action is now than when it was taken."""
+        samples = self.samples
+        log_prob = self._network.policy(samples.obs).log_prob(samples.action)
+        return (log_prob - samples.log_prob).numpy().reshape(self._value.shape)
 
     def explained_variance(self) -> dict[str, float]:
         """How much of the latest targets' variance the critic foresaw, where they vary."""

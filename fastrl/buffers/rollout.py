@@ -48,6 +48,10 @@ class RolloutBuffer:
         """Starts the next rollout, in the same arrays."""
         self._steps = 0
 
+    def mark_full(self) -> None:
+        """Counts every step as added, for a caller that writes into the storage itself."""
+        self._steps = self.horizon
+
     def __getitem__(self, name: str) -> Any:
         """A field's storage, [horizon, N, ...]. Only its first `len(self)` steps are current."""
         if name not in self._fields:

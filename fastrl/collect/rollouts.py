@@ -4,7 +4,8 @@ import numpy as np
 
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.collect.actor import make_actor
-from fastrl.envs import Envs
+from fastrl.collect.stopwatch import Stopwatch
+from fastrl.envs import Envs, Step
 from fastrl.nets.policy import Policy
 from fastrl.spec import EnvSpec, Observations
 
@@ -24,32 +25,39 @@ def empty_rollout(spec: EnvSpec, horizon: int, num_envs: int) -> RolloutBuffer:
 
 
 class RolloutCollector:
+    """Steps all environments together, with the policy as it is."""
+
     def __init__(self, envs: Envs, policy: Policy, rng: np.random.Generator) -> None:
+        self.stopwatch = Stopwatch()
+        self.background = None
         self._envs = envs
         self._policy = policy
         self._actor = make_actor(policy)
         self._rng = rng
         self._obs = envs.reset()
 
+    @property
+    def env_steps(self) -> int:
+        return self._envs.steps
+
     def collect(self, out: RolloutBuffer) -> Observations:
         """Refills the rollout. Gives the observations that its last step led to."""
-        envs, actor, obs = self._envs, self._actor, self._obs
+        envs, actor, obs, lap = self._envs, self._actor, self._obs, self.stopwatch.lap
         in_env_units = self._policy.mapping.in_env_units
         noises = self._policy.draw_noise(self._rng, out.horizon, out.num_envs)
         assert noises is not None
-        out.clear()
-        for noise in noises:
+        observed, actions, log_probs = out["obs"].items(), out["action"], out["log_prob"]
+        rewards, terminated, truncated, valid = (out[name] for name in Step._fields[1:])
+        for time, noise in enumerate(noises):
             action, log_prob = actor(obs, noise)
-            next_obs, reward, terminated, truncated, valid = envs.step(in_env_units(action))
-            out.add(
-                obs=obs,
-                action=action,
-                log_prob=log_prob,
-                reward=reward,
-                terminated=terminated,
-                truncated=truncated,
-                valid=valid,
-            )
-            obs = next_obs
+            lap("actor")
+            step = envs.step(in_env_units(action))
+            lap("env")
+            for key, storage in observed:
+                storage[time] = obs[key]
+            actions[time], log_probs[time] = action, log_prob
+            obs, rewards[time], terminated[time], truncated[time], valid[time] = step
+            lap("buffer")
+        out.mark_full()
         self._obs = obs
         return obs

@@ -5,8 +5,9 @@ import numpy as np
 from fastrl.buffers import ReplayBuffer
 from fastrl.collect.actor import make_actor
 from fastrl.collect.exploration import Decision, exploration_parts
+from fastrl.collect.stopwatch import Stopwatch
 from fastrl.config.off_policy import OffPolicyConfig
-from fastrl.envs import Envs
+from fastrl.envs import Envs, Step
 from fastrl.nets.policy import Policy
 from fastrl.spec import Array, Observations
 
@@ -17,47 +18,84 @@ def shaped_reward(reward: Array, config: OffPolicyConfig) -> Array:
     return reward if config.reward_scale == 1 else reward * config.reward_scale
 
 
+def add_step(
+    buffer: ReplayBuffer,
+    config: OffPolicyConfig,
+    obs: Observations,
+    action: Array,
+    step: Step,
+    next_action: Array | None,
+    envs: Array | None = None,
+) -> None:
+    buffer.add(
+        obs=obs,
+        action=action,
+        reward=shaped_reward(step.reward, config),
+        next_obs=step.obs,
+        terminated=step.terminated,
+        truncated=step.truncated,
+        valid=step.valid,
+        next_extras={"action": next_action} if config.learns_next_action else None,
+        env_ids=envs,
+    )
+
+
+class Explorer:
+    """A policy, with the run's ways to stray from it."""
+
+    def __init__(self, policy: Policy, config: OffPolicyConfig, rng: np.random.Generator) -> None:
+        self._policy = policy
+        self._rng = rng
+        self._actor = make_actor(policy)
+        self._parts = exploration_parts(config, policy, rng)
+
+    def choose(self, envs: Array, obs: Observations, env_steps: int) -> Array:
+        noise = self._policy.draw_noise(self._rng, len(envs))
+        action = self._actor(obs, noise)[0]
+        decision = Decision(envs, obs, noise, env_steps)
+        for part in self._parts:
+            action = part(action, decision)
+        return action
+
+    def begin_episodes(self, envs: Array) -> None:
+        for part in self._parts:
+            part.begin_episodes(envs)
+
+
 class TransitionCollector:
-    """Chooses each action as soon as its observation is there, so SARSA can store the two."""
+    """Chooses and sends each action as soon as its observation is there.
+
+    So SARSA can store the two, and the environments step while the learner updates.
+    """
 
     def __init__(
         self, envs: Envs, policy: Policy, config: OffPolicyConfig, rng: np.random.Generator
     ) -> None:
+        self.stopwatch = Stopwatch()
+        self.background = None
+        self.env_steps = envs.steps
         self._envs = envs
-        self._policy = policy
         self._config = config
-        self._rng = rng
-        self._actor = make_actor(policy)
-        self._parts = exploration_parts(config, policy, rng)
-        self._all_envs = np.arange(envs.num_envs)
+        self._inputs = policy.inputs if config.normalize_obs else None
+        self._in_env_units = policy.mapping.in_env_units
+        self._explorer = Explorer(policy, config, rng)
         self._obs = envs.reset()
-        self._action = self._choose(self._obs)
+        self._action = self._explorer.choose(np.arange(envs.num_envs), self._obs, envs.steps)
+        envs.send(self._in_env_units(self._action))
 
     def collect(self, out: ReplayBuffer) -> None:
         """Takes one step in every environment."""
-        envs, config, obs, action = self._envs, self._config, self._obs, self._action
-        steps_before = envs.steps
-        step = envs.step(self._policy.mapping.in_env_units(action))
-        if envs.steps - steps_before < envs.num_envs:
-            for part in self._parts:
-                part.begin_episodes(np.flatnonzero(~step.valid))
-        self._policy.inputs.observe(obs, step.valid)
-        self._obs, self._action = step.obs, self._choose(step.obs)
-        out.add(
-            obs=obs,
-            action=action,
-            reward=shaped_reward(step.reward, config),
-            next_obs=step.obs,
-            terminated=step.terminated,
-            truncated=step.truncated,
-            valid=step.valid,
-            next_extras={"action": self._action} if config.learns_next_action else None,
-        )
-
-    def _choose(self, obs: Observations) -> Array:
-        noise = self._policy.draw_noise(self._rng, self._envs.num_envs)
-        action = self._actor(obs, noise)[0]
-        decision = Decision(self._all_envs, obs, noise, self._envs.steps)
-        for part in self._parts:
-            action = part(action, decision)
-        return action
+        envs, obs, action, lap = self._envs, self._obs, self._action, self.stopwatch.lap
+        ids, step = envs.recv()
+        lap("env")
+        if envs.steps - self.env_steps < envs.num_envs:
+            self._explorer.begin_episodes(ids[~step.valid])
+        self.env_steps = envs.steps
+        if self._inputs is not None:
+            self._inputs.observe(obs, step.valid)
+        self._obs, self._action = step.obs, self._explorer.choose(ids, step.obs, envs.steps)
+        lap("actor")
+        envs.send(self._in_env_units(self._action))
+        lap("env")
+        add_step(out, self._config, obs, action, step, self._action)
+        lap("buffer")

@@ -24,14 +24,23 @@ class RunConfig:
     )
     seed: int = setting(0, "Every random stream derives from it.", low=0, high=MAX_SEED)
 
-    num_envs: int = setting(8, "Environments stepped together.", low=1, high=65_536)
+    num_envs: int = setting(8, "Copies of the environment.", low=1, high=65_536)
     env_option: dict[str, Any] = setting({}, "Passed to the environment when it is made.")
     max_episode_steps: int | None = setting(
         None, "Time limit of an episode; none keeps the env's own.", low=1, high=2**31 - 1
     )
     history: int = setting(1, "Show the policy the last k observations.", low=1, high=256)
-    env_workers: int = setting(
-        0, "Processes for Gymnasium envs; 0 steps them in this one.", low=0, high=1024
+    env_workers: int | None = setting(
+        None,
+        "Processes for Gymnasium envs; 0 steps them in this one, as none does in sync.",
+        low=0,
+        high=1024,
+    )
+    env_threads: int | None = setting(
+        None, "EnvPool's threads; none is its share of the cores.", low=1, high=1024
+    )
+    env_batch: int | None = setting(
+        None, "In async, act once this many envs are ready; none chooses.", low=1, high=65_536
     )
 
     hidden: tuple[int, ...] = setting((64, 64), "Hidden layer widths.", low=1, high=MAX_WIDTH)
@@ -55,7 +64,9 @@ class RunConfig:
     )
     precision: Literal["fp32"] = setting("fp32", "Of the networks' arithmetic.")
     compile: CompileMode = setting("auto", "auto is aot, or off where that is not possible.")
-    collect: Literal["sync"] = setting("sync", "sync steps all environments together.")
+    collect: Literal["sync", "async"] = setting(
+        "sync", "async steps whichever envs are ready, while the learner updates."
+    )
 
     eval_every: int | None = setting(
         None, "Steps between evaluations; none is a tenth of the run, 0 never.", low=0
@@ -76,6 +87,8 @@ class RunConfig:
             object.__setattr__(self, name, declared.convert(getattr(self, name)))
         if len(self.hidden) > MAX_LAYERS:
             raise UsageError(f"hidden has {len(self.hidden)} layers; the limit is {MAX_LAYERS}")
+        if self.collect == "async" and (self.env_batch or 1) > self.num_envs:
+            raise UsageError(f"env_batch {self.env_batch} is above num_envs {self.num_envs}")
         if not self.adapts_lr and any(each.schedule == "adaptive" for each in self.optimizers):
             raise UsageError("only ppo has the adaptive schedule; use constant, linear or cosine")
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from fastrl.collect.evaluation import Evaluation, success_rate
+from fastrl.collect.stopwatch import Activity
 from fastrl.envs import Envs
 from fastrl.runs.checkpoints import write_policy
 from fastrl.runs.folder import Checkpoint, RunFolder
@@ -22,12 +23,12 @@ class Period:
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._next = steps or math.inf
+        self.next = steps or math.inf
 
     def due(self, env_steps: int) -> bool:
-        if env_steps < self._next:
+        if env_steps < self.next:
             return False
-        self._next = (env_steps // self._steps + 1) * self._steps
+        self.next = (env_steps // self._steps + 1) * self._steps
         return True
 
 
@@ -45,6 +46,7 @@ class Monitor:
         self._run = run
         self._envs = envs
         self._loop = loop
+        self._collector = loop.collector
         self._evaluate = evaluate
         self._callbacks = callbacks
         self._encoder = encoder
@@ -57,8 +59,12 @@ class Monitor:
         self._evaluating = Period(tenth if config.eval_every is None else config.eval_every)
         self._saving = Period(tenth if config.checkpoint_every is None else config.checkpoint_every)
 
+        self._next_due = 0.0
+
         self.best_return: float | None = None
         self._logged_steps, self._logged_seconds = 0, 0.0
+        self._logged_breakdown = self.time_breakdown()
+        self._collector.stopwatch.skip()
         self._clock_start = time.perf_counter()
         self._clock_stop: float | None = None
 
@@ -67,18 +73,30 @@ class Monitor:
         """From the start of training to now or to its end, without the time spent evaluating."""
         return (self._clock_stop or time.perf_counter()) - self._clock_start
 
+    def time_breakdown(self) -> dict[Activity, float]:
+        """Seconds so far. In an async run two threads spend them, side by side."""
+        seconds = dict(self._collector.stopwatch.seconds)
+        if background := self._collector.background:
+            for activity, more in background.stopwatch.seconds.items():
+                seconds[activity] += more
+        return seconds
+
     def after_update(self) -> None:
-        steps = self._run.env_steps = self._envs.steps
+        steps = self._run.env_steps = self._collector.env_steps
+        if steps < self._next_due:
+            return
         if self._saving.due(steps):
             self.save("last")
         evaluation = self._evaluate_and_keep_best() if self._evaluating.due(steps) else {}
         if self._logging.due(steps) or evaluation:
             self._log_row(evaluation)
+        self._next_due = min(self._saving.next, self._evaluating.next, self._logging.next)
+        self._collector.stopwatch.skip()
 
     def finish(self) -> None:
         """Saves the policy as it is now, and logs what no row holds yet."""
         self._clock_stop = time.perf_counter()
-        self._run.env_steps = self._envs.steps
+        self._run.env_steps = self._collector.env_steps
         self.save("last")
         if self._logged_steps < self._run.env_steps:
             self._log_row({})
@@ -92,6 +110,9 @@ class Monitor:
         write_policy(path, run.policy, env_steps=run.env_steps, encoder=self._encoder)
 
     def _evaluate_and_keep_best(self) -> dict[str, float]:
+        if background := self._collector.background:
+            background.wait_until_resting()  # Or it would work on while the clock stands still.
+            self._collector.stopwatch.lap("waiting")
         paused = time.perf_counter()
         evaluation = self._evaluate(Stream.PERIODIC_EVALUATION)
         if self.best_return is None or evaluation.mean_return >= self.best_return:
@@ -115,11 +136,18 @@ class Monitor:
             **evaluation,
             **{f"train/{name}": value for name, value in self._loop.pop_metrics().items()},
             **{f"info/{name}": value for name, value in self._envs.pop_info().items()},
+            **(background.pop_metrics() if (background := self._collector.background) else {}),
+            **self._time_shares(seconds - self._logged_seconds),
         }
         self._logged_steps, self._logged_seconds = steps, seconds
         for callback in self._callbacks:
             callback.on_log(self._run, metrics)
         self._log.write(steps, metrics)
+
+    def _time_shares(self, period: float) -> dict[str, float]:
+        before, now = self._logged_breakdown, self.time_breakdown()
+        self._logged_breakdown = now
+        return {f"time/{name}": (now[name] - before[name]) / period for name in now}
 
     def _episode_metrics(self) -> dict[str, float]:
         if not (episodes := self._envs.pop_episodes()):

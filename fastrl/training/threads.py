@@ -1,4 +1,4 @@
-"""How many threads torch gets."""
+"""How a run shares its cores between the environments and the learner."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,14 +14,25 @@ from fastrl.spec import EnvSpec
 _MULTIPLICATIONS_PER_THREAD = 2_000_000
 
 
-def learner_threads(config: RunConfig, spec: EnvSpec) -> int:
+def env_cores(config: RunConfig) -> int:
+    """The most that environments may keep busy. In sync, they and the learner take turns."""
+    cores = usable_cores()
+    if config.collect == "async":
+        cores -= cores // 4
+        return min(cores, config.threads or cores)
+    return config.threads or cores
+
+
+def learner_threads(config: RunConfig, spec: EnvSpec, busy_env_cores: int) -> int:
+    """As many as the update can use. In async, only of those that the environments leave."""
     if config.threads is not None:
         return config.threads
+    free = usable_cores() - (busy_env_cores if config.collect == "async" else 0)
     if spec.keys_of("image"):
-        return usable_cores()
+        return max(1, free)
     widths = [sum(spec.size_of(key) for key in spec.fields), *config.hidden]
     work = config.rows_per_update * sum(a * b for a, b in itertools.pairwise(widths))
-    return max(1, min(work // _MULTIPLICATIONS_PER_THREAD, usable_cores()))
+    return max(1, min(work // _MULTIPLICATIONS_PER_THREAD, free))
 
 
 @contextmanager

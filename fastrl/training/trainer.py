@@ -3,8 +3,8 @@
 import os
 import pkgutil
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -44,26 +44,39 @@ class Job:
 
 def run_job(job: Job, out: str | os.PathLike[str] | None) -> Run:
     """The folder is made last, so that a mistake in the set-up leaves nothing behind."""
-    recipe, config = job.recipe, job.recipe.config
+    recipe = job.recipe
     if out is not None:
         RunFolder.require_free(out)
-    with open_training_envs(job.env, config) as envs:
-        recipe.algorithm.require_fit(envs.spec, recipe.env)
-        with torch_threads(learner_threads(config, envs.spec)), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(Stream.NETWORKS.seed(config.seed))
-            compiler = Compiler(config.compile)
-            loop = _make_loop(job, envs, compiler)
-            run = Run(
-                path=RunFolder.create(out, recipe).path,
-                algo=recipe.algorithm.name,
-                env=recipe.env,
-                config=config,
-                policy=loop.learner.policy,
-            )
-            _train_and_summarize(job, run, loop, envs, compiler)
+    with prepared(job) as (envs, loop, compiler):
+        run = Run(
+            path=RunFolder.create(out, recipe).path,
+            algo=recipe.algorithm.name,
+            env=recipe.env,
+            config=recipe.config,
+            policy=loop.learner.policy,
+        )
+        _train_and_summarize(job, run, loop, envs, compiler)
     for callback in job.callbacks:
         callback.on_end(run)
     return run
+
+
+@contextmanager
+def prepared(job: Job) -> Iterator[tuple[Envs, Loop, Compiler]]:
+    """A loop that is ready to advance. Its threads and processes end with the block."""
+    recipe, config = job.recipe, job.recipe.config
+    with open_training_envs(job.env, config) as envs:
+        recipe.algorithm.require_fit(envs.spec, recipe.env)
+        threads = learner_threads(config, envs.spec, envs.cores)
+        with torch_threads(threads), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(Stream.NETWORKS.seed(config.seed))
+            compiler = Compiler(config.compile)
+            loop = _make_loop(job, envs, compiler)
+            try:
+                yield envs, loop, compiler
+            finally:
+                if background := loop.collector.background:
+                    background.stop()
 
 
 def _make_loop(job: Job, envs: Envs, compiler: Compiler) -> Loop:
@@ -92,7 +105,9 @@ def _train_and_summarize(job: Job, run: Run, loop: Loop, envs: Envs, compiler: C
     status = "failed"
     final: Evaluation | None = None
     try:
-        _train(run, loop, envs, monitor)
+        _train(run, loop, monitor)
+        if background := loop.collector.background:
+            background.stop()
         final = evaluate(Stream.FINAL_EVALUATION)
         status = "stopped" if run.stopped else "finished"
     except KeyboardInterrupt:
@@ -107,29 +122,32 @@ def _train_and_summarize(job: Job, run: Run, loop: Loop, envs: Envs, compiler: C
             "eval_return_std": final and final.std_return,
             "eval_success_rate": final and final.success_rate,
             "best_eval_return": monitor.best_return,
-            "env_steps": envs.steps,
+            "env_steps": loop.collector.env_steps,
             "gradient_steps": loop.learner.gradient_steps,
-            "steps_per_second": envs.steps / monitor.train_seconds,
+            "steps_per_second": loop.collector.env_steps / monitor.train_seconds,
             "startup_seconds": startup_seconds,
             "train_seconds": monitor.train_seconds,
             "wall_seconds": time.perf_counter() - job.created,
+            "time_breakdown": monitor.time_breakdown(),
             "compile": compiler.mode,
             "torch_threads": torch.get_num_threads(),
+            "env_cores": envs.cores,
             "machine": describe_machine(),
         }
         RunFolder(run.path).write_summary(run.summary)
 
 
-def _train(run: Run, loop: Loop, envs: Envs, monitor: Monitor) -> None:
+def _train(run: Run, loop: Loop, monitor: Monitor) -> None:
     """After a failure the last checkpoint stays as it was, since the weights may be NaN."""
     with closing(monitor):
         try:
-            while envs.steps < run.config.steps and not run.stopped:
+            while run.env_steps < run.config.steps and not run.stopped:
                 loop.advance()
                 monitor.after_update()
         except KeyboardInterrupt:
             monitor.finish()
             raise
         except FloatingPointError as error:
-            raise TrainingError(f"{run.algo} at step {envs.steps}: {error}") from error
+            steps = loop.collector.env_steps
+            raise TrainingError(f"{run.algo} at step {steps}: {error}") from error
         monitor.finish()

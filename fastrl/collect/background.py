@@ -1,0 +1,141 @@
+"""The thread that steps environments while the learner updates."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from fastrl.collect.pacing import Pacer
+from fastrl.collect.snapshot import Snapshot
+from fastrl.collect.stopwatch import Stopwatch
+from fastrl.envs import Envs, Step
+from fastrl.spec import Array
+
+_STOPPING_SECONDS = 1.0  # A thread that takes longer is stuck in a step, and is left behind.
+
+
+class Stepper(Protocol):
+    """Called in the background. `numbers` counts the earlier steps of each of `envs`."""
+
+    def act(self, envs: Array, numbers: Array) -> Array:
+        """Their actions, as learners see them."""
+
+    def store(self, envs: Array, numbers: Array, step: Step) -> None: ...
+
+    def learnable_steps(self, full_rounds: int) -> int:
+        """The transitions that the learner can have so far."""
+
+
+class Background:
+    """Collects in rounds (see `Pacer`) until the learner can have `total_steps` transitions."""
+
+    def __init__(
+        self, stepper: Stepper, envs: Envs, snapshot: Snapshot, round_steps: int, total_steps: int
+    ) -> None:
+        self.stopwatch = Stopwatch()
+        self._stepper = stepper
+        self._envs = envs
+        self._snapshot = snapshot
+        self._round_steps = round_steps
+        self._total_steps = total_steps
+        self._pacer = Pacer(envs.num_envs, envs.batch_size, round_steps)
+        self._thread = threading.Thread(target=self._run, name="fastrl-collector", daemon=True)
+
+        self._changed = threading.Condition(threading.Lock())  # Guards the rest.
+        self._rounds: deque[int] = deque()
+        self._error: BaseException | None = None
+        self._is_resting = self._has_ended = self._should_stop = False
+        self._sent = self._sent_late = 0
+
+    def next_round(self) -> int:
+        """Hands over the learner's policy, and waits for a round. Gives the transitions so far."""
+        with self._changed:
+            self._snapshot.publish()
+            self._changed.notify_all()
+        if self._thread.ident is None:
+            self._thread.start()
+        self._wait_until(lambda: bool(self._rounds))
+        return self._rounds.popleft()
+
+    def wait_until_resting(self) -> None:
+        """After this, nothing is collected until the next call of `next_round`."""
+        self._wait_until(
+            lambda: self._has_ended or (self._is_resting and self._snapshot.is_current)
+        )
+
+    def pop_metrics(self) -> dict[str, float]:
+        with self._changed:
+            sent, late = self._sent, self._sent_late
+            self._sent = self._sent_late = 0
+        return {"policy_lag": late / sent} if sent else {}
+
+    def stop(self) -> None:
+        with self._changed:
+            self._should_stop = True
+            self._changed.notify_all()
+        if self._thread.is_alive():
+            self._thread.join(_STOPPING_SECONDS)
+
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        with self._changed:
+            # The timeout lets Python handle a Ctrl-C that was delivered to another thread.
+            while not self._changed.wait_for(lambda: self._error is not None or is_done(), 0.2):
+                pass
+            if self._error is not None:
+                raise self._error
+
+    def _run(self) -> None:
+        try:
+            torch.set_num_threads(1)  # For this thread only; the learner keeps its own.
+            self._collect()
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._has_ended = True
+            self._changed.notify_all()
+
+    def _collect(self) -> None:
+        pacer, stepper, lap = self._pacer, self._stepper, self.stopwatch.lap
+        announced = steps = 0
+        self.stopwatch.skip()
+        while steps < self._total_steps and not self._should_stop:
+            self._send()
+            if not pacer.can_receive:
+                self._rest()
+                continue
+            envs, step = self._envs.recv()
+            lap("env")
+            stepper.store(envs, pacer.arrive(envs), step)
+            steps = stepper.learnable_steps(pacer.full_rounds)
+            if pacer.full_rounds > announced or steps >= self._total_steps:
+                announced += 1
+                with self._changed:
+                    self._rounds.append(steps)
+                    self._changed.notify_all()
+            lap("buffer")
+
+    def _send(self) -> None:
+        snapshot = self._snapshot
+        snapshot.catch_up()
+        envs, numbers = self._pacer.release(snapshot.version)
+        if not len(envs):
+            return
+        action = self._stepper.act(envs, numbers)
+        late = np.count_nonzero(numbers >= (snapshot.version + 1) * self._round_steps)
+        with self._changed:
+            self._sent += len(envs)
+            self._sent_late += int(late)
+        self.stopwatch.lap("actor")
+        self._envs.send(snapshot.policy.mapping.in_env_units(action), envs)
+        self.stopwatch.lap("env")
+
+    def _rest(self) -> None:
+        with self._changed:
+            self._is_resting = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._should_stop or not self._snapshot.is_current)
+            self._is_resting = False
+        self.stopwatch.skip()

@@ -1,0 +1,33 @@
+"""A copy of the policy that stands still while the learner changes the original."""
+
+import copy
+
+import torch
+
+from fastrl.nets.policy import Policy
+
+
+class Snapshot:
+    """The learner's thread publishes, and the actor's catches up between two batches."""
+
+    def __init__(self, original: Policy) -> None:
+        self.policy = copy.deepcopy(original)
+        self._sources = [each.detach() for each in (*original.parameters(), *original.buffers())]
+        self._own = [each.detach() for each in (*self.policy.parameters(), *self.policy.buffers())]
+        self._published: tuple[int, list[torch.Tensor]] = -1, []
+        self.version = -1
+
+    @property
+    def is_current(self) -> bool:
+        return self.version == self._published[0]
+
+    def publish(self) -> None:
+        """Offers the original's weights and statistics as the next version, counted from 0."""
+        self._published = self._published[0] + 1, [each.clone() for each in self._sources]
+
+    def catch_up(self) -> None:
+        version, tensors = self._published
+        if version != self.version:
+            for own, tensor in zip(self._own, tensors, strict=True):
+                own.copy_(tensor)
+            self.version = version
