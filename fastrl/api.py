@@ -47,6 +47,21 @@ def train(
     a config object, which overrides the environment's preset unless `preset="none"`.
     The run is stored in `out`, by default a new folder under `runs/`.
     """
+    job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
+    return run_job(job, out)
+
+
+def make_job(
+    algo: str,
+    env: EnvSource,
+    config: RunConfig | PathLike | None,
+    preset: str | None,
+    encoder: Encoder | None,
+    goal_reward: GoalReward | None,
+    settings: dict[str, Any],
+    callbacks: Sequence[Callback] = (),
+) -> Job:
+    """Checks and layers the arguments of `train`."""
     algorithm, name = find_algorithm(algo), canonical_name(env)
     if not isinstance(callbacks, Sequence) or not all(isinstance(c, Callback) for c in callbacks):
         raise UsageError(f"callbacks must be a list of fastrl.Callback objects, not {callbacks!r}")
@@ -61,8 +76,9 @@ def train(
         raise UsageError("goal_reward is only used by hindsight replay, such as --her future")
     code_names = (None if code is None else name_of(code) for code in (encoder, goal_reward))
     recipe = Recipe(algorithm, name, layered, *code_names)
-    job = Job(recipe=recipe, env=env, encoder=encoder, goal_reward=goal_reward, callbacks=callbacks)
-    return run_job(job, out)
+    return Job(
+        recipe=recipe, env=env, encoder=encoder, goal_reward=goal_reward, callbacks=callbacks
+    )
 
 
 def load_policy(

@@ -4,13 +4,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from fastrl.cli import commands, train
+from fastrl.cli import autotune, commands, train
 from fastrl.errors import TrainingError, UsageError, unknown_name
 from fastrl.version import __version__
 
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.train,
     "eval": commands.evaluate,
+    "autotune": autotune.autotune,
     "envs": commands.envs,
     "info": commands.info,
 }
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> str:
-    listed = "\n".join(f"  {name:<7}{command.__doc__}" for name, command in _COMMANDS.items())
+    listed = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in _COMMANDS.items())
     return (
         "usage: fastrl COMMAND [ARGUMENTS]\n\n"
         f"Deep reinforcement learning, fast.\n\n{listed}\n\n"

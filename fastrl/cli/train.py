@@ -4,20 +4,16 @@ import argparse
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fastrl.cli.flags import given_settings, named_function, parse, with_settings
 from fastrl.config.recipe import NO_FILE, read_config_file
 from fastrl.config.registry import ALGORITHMS, find_algorithm
 from fastrl.errors import UsageError
 
-_USAGE = "fastrl train ALGO ENV [FLAGS]"
-
 
 @dataclass(frozen=True, kw_only=True)
-class _RunFlags:
-    out: Path | None = None
-    """The run folder; by default a new one under runs/."""
+class JobFlags:
     config: Path | None = None
     """A TOML file of settings, which flags override."""
     preset: Literal["auto", "none"] | None = None
@@ -28,40 +24,21 @@ class _RunFlags:
     """For --her: module:name of a function from (achieved, desired) goals to rewards."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _RunFlags(JobFlags):
+    out: Path | None = None
+    """The run folder; by default a new one under runs/."""
+
+
 def train(arguments: list[str]) -> None:
     """Train an algorithm on an environment."""
-    names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
-    flags = arguments[len(names) :]
-    if not names and {"-h", "--help"} & set(flags):
+    if {"-h", "--help"} & set(arguments) and arguments[0].startswith("-"):
         print(_overview())
         return
-    if len(names) > 2:
-        raise UsageError(f"unexpected argument {names[2]!r}; usage: {_USAGE}")
-
-    # The algorithm decides which flags exist, and a config file may be what names it.
-    finder = argparse.ArgumentParser("fastrl train", add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", type=Path)
-    path = finder.parse_known_args(flags)[0].config
-    file = NO_FILE if path is None else read_config_file(path.expanduser())
-    algo = names[0] if names else file.algo
-    env = names[1] if len(names) == 2 else file.env
-    if algo is None:
-        raise UsageError(f"name an algorithm ({', '.join(ALGORITHMS)}) first: {_USAGE}")
-    config_type = find_algorithm(algo).config
-    parsed = parse(with_settings(_RunFlags, config_type), flags, f"fastrl train {algo} ENV")
-    if env is None:
-        raise UsageError(f"name an environment before the flags: fastrl train {algo} CartPole-v1")
-    settings = given_settings(parsed, config_type, flags)
-
+    algo, env, parsed, settings = read_request("train", _RunFlags, arguments)
     from fastrl import api
     from fastrl.cli.display import progress_display
-    from fastrl.envs import runs_user_code
 
-    if len(names) < 2 and runs_user_code(env):
-        raise UsageError(
-            f"{path} uses the env {env}, and a file never imports code; "
-            f"name it again: fastrl train {algo} {env} --config {path}"
-        )
     with progress_display() as display:
         api.train(
             algo,
@@ -76,10 +53,45 @@ def train(arguments: list[str]) -> None:
         )
 
 
+def read_request(
+    name: str, own_flags: type[JobFlags], arguments: list[str]
+) -> tuple[str, str, Any, dict[str, Any]]:
+    """Reads `ALGO ENV [FLAGS]`. Gives those two, all flags, and the settings that were typed."""
+    command, usage = f"fastrl {name}", f"fastrl {name} ALGO ENV [FLAGS]"
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+    flags = arguments[len(names) :]
+    if len(names) > 2:
+        raise UsageError(f"unexpected argument {names[2]!r}; usage: {usage}")
+
+    # The algorithm decides which flags exist, and a config file may be what names it.
+    finder = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path)
+    path = finder.parse_known_args(flags)[0].config
+    file = NO_FILE if path is None else read_config_file(path.expanduser())
+    algo = names[0] if names else file.algo
+    env = names[1] if len(names) == 2 else file.env
+    if algo is None:
+        raise UsageError(f"name an algorithm ({', '.join(ALGORITHMS)}) first: {usage}")
+    config_type = find_algorithm(algo).config
+    parsed = parse(with_settings(own_flags, config_type), flags, f"{command} {algo} ENV")
+    if env is None:
+        raise UsageError(f"name an environment before the flags: {command} {algo} CartPole-v1")
+    settings = given_settings(parsed, config_type, flags)
+
+    from fastrl.envs import runs_user_code
+
+    if len(names) < 2 and runs_user_code(env):
+        raise UsageError(
+            f"{path} uses the env {env}, and a file never imports code; "
+            f"name it again: {command} {algo} {env} --config {path}"
+        )
+    return algo, env, parsed, settings
+
+
 def _overview() -> str:
     listed = "\n".join(f"  {name:<6}{each.config.__doc__}" for name, each in ALGORITHMS.items())
     return (
-        f"usage: {_USAGE}\n       fastrl train --config FILE.toml [FLAGS]\n\n"
+        "usage: fastrl train ALGO ENV [FLAGS]\n       fastrl train --config FILE.toml [FLAGS]\n\n"
         f"ALGO is one of:\n{listed}\n\n"
         "ENV is an EnvPool id, else a Gymnasium id; or gym:ID, gym:module:ID, py:module:factory.\n"
         "\nThe most used flags are --steps, --seed, --out, --config and --preset.\n"

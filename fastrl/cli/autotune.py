@@ -1,0 +1,72 @@
+"""`fastrl autotune`."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastrl.cli.flags import named_function
+from fastrl.cli.train import JobFlags, read_request
+from fastrl.errors import UsageError
+from fastrl.files import written_whole
+
+_MAX_SECONDS = 3600
+_OVERVIEW = """\
+usage: fastrl autotune ALGO ENV [--seconds 3] [--out autotune.toml] [FLAGS]
+
+Times sync and async collection with several thread counts and batch widths, and writes the
+fastest as a config for `fastrl train --config`. Settings given as flags stay as they are.
+`fastrl autotune ALGO --help` lists them all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Flags(JobFlags):
+    out: Path = Path("autotune.toml")
+    """The config file to write."""
+    seconds: float = 3.0
+    """How long each trial is timed for."""
+
+
+def autotune(arguments: list[str]) -> None:
+    """Find the fastest threads and collection mode for a run."""
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(_OVERVIEW)
+        return
+    algo, env, flags, settings = read_request("autotune", _Flags, arguments)
+    out = flags.out.expanduser()
+    if not 0 < flags.seconds <= _MAX_SECONDS:
+        raise UsageError(f"--seconds must be above 0 and at most {_MAX_SECONDS:,}")
+    if out.exists():
+        raise UsageError(f"{out} already exists; remove it, or choose another --out")
+    if not out.parent.is_dir():
+        raise UsageError(f"cannot write {out}: there is no folder {out.parent}")
+
+    from fastrl import api
+    from fastrl.experiments import autotune as tuning
+
+    job = api.make_job(
+        algo,
+        env,
+        config=flags.config,
+        preset=flags.preset,
+        encoder=named_function(flags.encoder, "encoder"),
+        goal_reward=named_function(flags.goal_reward, "goal reward"),
+        settings=settings,
+    )
+    recipe, fastest = tuning.autotune(
+        job,
+        seconds=flags.seconds,
+        fixed=settings,
+        report=lambda trial: print(_line(*trial), flush=True),
+    )
+    with written_whole(out) as file:
+        file.write(recipe.to_toml().encode())
+    command = ["fastrl", "train", algo, env, "--config", str(out)]
+    for flag, name in ("--encoder", flags.encoder), ("--goal-reward", flags.goal_reward):
+        command += [flag, name] if name else []
+    print(f"\nFastest:\n{_line(*fastest)}\nTrain with: {shlex.join(command)}")
+
+
+def _line(settings: dict[str, Any], steps_per_second: float) -> str:
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
+    return f"{steps_per_second:>10,.0f} steps/s  {flags}"
