@@ -96,6 +96,8 @@ def _as_rows(step: Mapping[str, Any], num_envs: int, prefix: str) -> dict[str, A
             rows[key] = _as_rows(value, num_envs, f"{prefix}{key}.")
             continue
         array = _as_numbers(f"{prefix}{key}", value)
+        if key == "reward" and array.dtype.kind != "f":  # A first reward of 0 is a real number too.
+            array = array.astype(np.float32)
         if num_envs == 1 and array.shape[:1] != (1,):
             array = array[None]
         if array.shape[:1] != (num_envs,):

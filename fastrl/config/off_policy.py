@@ -28,7 +28,7 @@ class OffPolicyConfig(RunConfig):
     reward_clip: float | None = setting(None, "Cut rewards off at this size.", above=0)
     reward_scale: float = setting(1.0, "Multiply rewards by this, after clipping.", above=0)
 
-    buffer_size: int = setting(1_000_000, "Transitions kept for replay.", low=1, high=MAX_STEPS)
+    buffer_size: int = setting(1_000_000, "Transitions kept for replay.", low=1, high=2**31 - 1)
     n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
     replay: Literal["uniform", "prioritized"] = setting("uniform", "How transitions are drawn.")
     priority_alpha: float = setting(0.6, "How much priorities count.", low=0, high=1)

@@ -1,0 +1,132 @@
+import tomllib
+from importlib import resources
+
+import numpy as np
+import pytest
+
+from fastrl import UsageError
+from fastrl.config import A2CConfig, DQNConfig, PPOConfig
+from fastrl.config.recipe import Recipe, layer_config, read_config_file
+from fastrl.config.registry import ALGORITHMS, find_algorithm
+from fastrl.config.settings import settings_of
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "my config.toml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_config_file(path)
+
+    return read
+
+
+@pytest.mark.parametrize("steps", [1e6, "1e6", "1_000_000", np.int64(10**6)])
+def test_step_counts_become_integers(steps):
+    converted = PPOConfig(steps=steps).steps
+    assert (converted, type(converted)) == (10**6, int)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"steps": 1.5}, "steps must be a whole number, not 1.5"),
+        ({"steps": True}, "steps must be a whole number"),
+        ({"steps": 10**400}, "steps must be a whole number"),
+        ({"num_envs": 10**9}, "num_envs must be at most 65,536"),
+        ({"lr": "nan"}, "lr must be a finite number"),
+        ({"gamma": 1.5}, "gamma must be at most 1"),
+        ({"clip": 0}, "clip must be above 0"),
+        ({"hidden": [64, 0]}, "hidden must be at least 1"),
+        ({"hidden": [1] * 65}, "hidden has 65 layers"),
+        ({"normalize_obs": "no"}, "normalize_obs must be true or false"),
+        ({"optimizer": "Adam"}, "did you mean adam"),
+        ({"env_option": ["g=1"]}, "env_option must be a table"),
+    ],
+)
+def test_bad_values_are_named(settings, message):
+    with pytest.raises(UsageError, match=message):
+        PPOConfig(**settings)
+
+
+def test_settings_that_contradict_each_other_are_refused():
+    with pytest.raises(UsageError, match="only ppo"):
+        A2CConfig(critic_lr_schedule="adaptive")
+    with pytest.raises(UsageError, match="new goal at each draw"):
+        DQNConfig(her="future", replay="prioritized")
+    with pytest.raises(UsageError, match="min_return"):
+        DQNConfig(min_return=1, max_return=0)
+
+
+def test_precedence(read):
+    file = read("epochs = 3\nlr = 0.5\n[env_option]\na = 1\nb = 1")
+    keywords = {"lr": 0.25, "env_option": {"b": 2}}
+    config = layer_config("ppo", "CartPole-v1", file=file, keywords=keywords)
+    assert (config.clip, config.gamma, config.epochs, config.lr) == (0.2, 0.98, 3, 0.25)
+    assert config.env_option == {"a": 1, "b": 2}
+    assert layer_config("ppo", "gym:CartPole-v1", keywords={}).gamma == 0.98
+    assert layer_config("ppo", "CartPole-v1", preset="none", keywords={}) == PPOConfig()
+    assert layer_config("ppo", "Pong-v5", family="atari", keywords={}).shared_trunk
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "steps = 1e6\nnum_envs = 2",
+        "steps = 1_000_000\r\nnum-envs = 2\r\n",
+        b'\xef\xbb\xbfsteps = "1e6"  # caf\xc3\xa9\nnum_envs = 2.0',
+    ],
+)
+def test_files_as_people_save_them(read, content):
+    config = layer_config("ppo", "", file=read(content), keywords={})
+    assert config == PPOConfig(steps=10**6, num_envs=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("epoch = 3", "my config.toml: unknown ppo setting 'epoch'; did you mean epochs"),
+        ("steps = 1.5", "my config.toml: steps must be a whole number"),
+        ("steps = ", "not valid TOML"),
+        ("steps = 1".encode("utf-16"), "not UTF-8"),
+        ("num_envs = 1\nnum-envs = 2", "twice"),
+        ("format = 2", "has format 2"),
+        ("env = 3", "env in .* must be text"),
+        ("#" * 2**21, "larger than"),
+    ],
+    ids=range(8),
+)
+def test_bad_files_are_explained(read, content, message):
+    with pytest.raises(UsageError, match=message):
+        layer_config("ppo", "", file=read(content), keywords={})
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_written_recipe_is_complete_and_reads_back_the_same(read, algo):
+    algorithm = find_algorithm(algo)
+    config = algorithm.config(max_grad_norm=None, env_option={"name": 'a "b" [c]', "g": 1.5})
+    for _ in range(2):
+        file = read(Recipe(algorithm, "CartPole-v1", config).to_toml())
+        assert file.settings.keys() == settings_of(algorithm.config).keys()
+        assert layer_config(file.algo, file.env, file=file, keywords={}) == config
+
+
+def test_an_option_that_toml_cannot_hold_is_asked_for_again(read):
+    config = PPOConfig(env_option={"reward": len})
+    file = read(Recipe(find_algorithm("ppo"), "Maze", config).to_toml())
+    with pytest.raises(UsageError, match="env option reward"):
+        layer_config("ppo", "Maze", file=file, keywords={})
+    assert (
+        layer_config("ppo", "Maze", file=file, keywords={"env_option": {"reward": len}}) == config
+    )
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_preset_is_valid_and_names_something_real(algo):
+    from fastrl.envs import env_family, list_envs
+
+    known = {*list_envs()["envpool"], *map(env_family, ["Pong-v5", "Hopper-v5"])}
+    presets = tomllib.loads((resources.files("fastrl.config") / f"presets/{algo}.toml").read_text())
+    assert presets.keys() <= known
+    for name in presets:
+        assert layer_config(algo, name, keywords={}) != find_algorithm(algo).config()
