@@ -30,8 +30,8 @@ class SharedRows:
     ) -> None:
         obs = spec.zeros()
         action = np.zeros(spec.actions.shape, spec.actions.dtype)
-        flag, number = np.False_, np.float64()
-        rows = [action, np.float32(), flag, flag, number, *obs.values(), *[number] * len(info_keys)]
+        reward, flag, number = np.zeros((), np.float32), np.zeros((), bool), np.zeros(())
+        rows = [action, reward, flag, flag, number, *obs.values(), *[number] * len(info_keys)]
         sizes = [math.ceil(num_envs * row.nbytes / _CACHE_LINE) * _CACHE_LINE for row in rows]
         os.ftruncate(descriptor, sum(sizes))
         memory = mmap.mmap(descriptor, sum(sizes))

@@ -26,7 +26,8 @@ def serve(parent: int, memory: int, *lines: int) -> None:
     for descriptor in memory, *lines:
         os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
-    calls, orders, reports = map(Connection, lines)
+    connections: list[Connection] = [Connection(line) for line in lines]
+    calls, orders, reports = connections
     poller = select.poll()
     poller.register(calls, select.POLLIN)
     poller.register(orders, select.POLLIN)

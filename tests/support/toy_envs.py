@@ -97,6 +97,43 @@ class Faulty(Counter):
         return super().step(action)
 
 
+class BreaksOnce(Counter):
+    """Of several copies, the first to claim the file goes wrong at its step 10."""
+
+    def __init__(self, fault, claim):
+        super().__init__(length=100)
+        self.fault, self.claim = fault, claim
+
+    def step(self, action):
+        if self.time == 10:
+            try:
+                self.claim.touch(exist_ok=False)
+            except FileExistsError:
+                return super().step(action)
+            if self.fault == "fork and exit" and os.fork() == 0:
+                time.sleep(60)
+            if self.fault == "raise":
+                raise ZeroDivisionError("the wheels came off")
+            os._exit(7)
+        return super().step(action)
+
+
+class Odometer(gymnasium.Env):
+    """Shows its own mark, its time and its last action."""
+
+    observation_space = spaces.Box(0, np.inf, (3,), np.float64)
+    action_space = spaces.Discrete(50)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.mark, self.time = self.np_random.random(), 0
+        return np.array([self.mark, 0, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.array([self.mark, self.time, action]), self.mark, self.time == 5, False, {}
+
+
 class Goals(Counter):
     """Pays minus the number of places in which two goals differ, by one of several programs."""
 

@@ -1,0 +1,78 @@
+"""Throughput from 8 to 4,096 environments, and memory over a run ten times the usual length."""
+
+import argparse
+import tempfile
+from functools import partial
+from typing import Any
+
+import psutil
+from measure import alternate, print_conditions, print_table
+
+import fastrl
+
+MODES = "sync", "async"
+SHOWN_LENGTHS = 1, 2, 5, 10
+
+
+def train(algo: str, **settings: Any) -> fastrl.Run:
+    with tempfile.TemporaryDirectory() as out:
+        return fastrl.train(algo, "CartPole-v1", out=out, preset="none", **settings)
+
+
+def throughput_row(num_envs: int, rollout: int, rounds: int, settings: dict[str, Any]) -> list[str]:
+    """Every width learns from rollouts of one size, so only collecting differs."""
+    quiet = {"eval_every": 0, "eval_episodes": 1, "checkpoint_every": 0, "log_every": 10**9}
+    shape = {"num_envs": num_envs, "horizon": rollout // num_envs}
+
+    def rate(mode: str) -> float:
+        return train("ppo", collect=mode, **quiet, **shape, **settings).summary["steps_per_second"]
+
+    rates = alternate({mode: partial(rate, mode) for mode in MODES}, rounds)
+    return [f"{num_envs:,}", *(f"{rates[mode]:,.0f}" for mode in MODES)]
+
+
+class MemoryWatch(fastrl.Callback):
+    def __init__(self) -> None:
+        self.megabytes: dict[int, float] = {}
+
+    def on_log(self, run: fastrl.Run, metrics: dict[str, float]) -> None:
+        self.megabytes[run.env_steps] = psutil.Process().memory_info().rss / 1e6
+
+    def at(self, steps: int) -> float:
+        return next(size for when, size in self.megabytes.items() if when >= steps)
+
+
+def memory_row(algo: str, mode: str, usual: int, settings: dict[str, Any]) -> list[str]:
+    """With the logging, evaluation and checkpoints of any run."""
+    watch = MemoryWatch()
+    train(algo, collect=mode, steps=10 * usual, callbacks=[watch], **settings)
+    sizes = (f"{watch.at(length * usual):,.1f}" for length in SHOWN_LENGTHS)
+    return [f"{algo.upper()}, {mode}, {10 * usual:,} steps", *sizes]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
+    tiny = parser.parse_args().tiny
+    common = {"compile": "off" if tiny else "auto"}
+    widths, rollout, rounds = ((2, 8), 32, 1) if tiny else ((8, 64, 512, 4096), 8192, 3)
+    ppo = {"minibatch_size": 2048, "epochs": 4, **common}
+    runs = {
+        "ppo": (32 if tiny else 100_000, {"num_envs": 8 if tiny else 64, **ppo}),
+        "dqn": (10 if tiny else 10_000, {"num_envs": 8, "buffer_size": 10_000, **common}),
+    }
+
+    print_conditions("torch", "envpool")
+    timed = {"steps": 15 * rollout, **ppo}
+    print_table(
+        ["PPO on CartPole-v1: envs", *(f"{mode}, steps/s" for mode in MODES)],
+        (throughput_row(width, rollout, rounds, timed) for width in widths),
+    )
+    print_table(
+        ["Resident MB after", *(f"{length}0%" for length in SHOWN_LENGTHS)],
+        (memory_row(algo, mode, *run) for algo, run in runs.items() for mode in MODES),
+    )
+
+
+if __name__ == "__main__":
+    main()
