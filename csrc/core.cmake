@@ -1,4 +1,4 @@
-# fastrl._core: returns, running statistics and the actor's dense network.
+# fastrl._core: returns, running statistics and the dense layers of actors and updates.
 
 # NO_EXTRAS leaves out link-time optimisation, which would mix code built for different CPUs.
 pybind11_add_module(_core NO_EXTRAS
@@ -9,6 +9,7 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/bindings/core/stats.cpp
   csrc/dense/heads.cpp
   csrc/dense/mlp.cpp
+  csrc/dense/product.cpp
   csrc/simd/dispatch.cpp
   csrc/stats/episode_tracker.cpp
   csrc/stats/guards.cpp

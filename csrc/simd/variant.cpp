@@ -5,10 +5,12 @@
 #include "simd/variant.h"
 
 #include "dense/kernels.h"
+#include "dense/product_kernels.h"
 #include "returns/kernels.h"
 
 namespace fastrl::FASTRL_VARIANT {
 
-extern constinit const Variant kVariant{FASTRL_VARIANT_NAME, Gae, Vtrace, NStepReturns, Forward};
+extern constinit const Variant kVariant{FASTRL_VARIANT_NAME, Gae,     Vtrace,
+                                        NStepReturns,        Forward, Multiply};
 
 }  // namespace fastrl::FASTRL_VARIANT

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "dense/network.h"
+#include "dense/product.h"
 #include "returns/rollout.h"
 
 namespace fastrl {
 
-// One build of the kernels for one instruction set. Their contracts are in */kernels.h.
+// One build of the kernels for one instruction set. Their contracts are in */*kernels.h.
 struct Variant {
   const char* name;
   void (*gae)(Rollout rollout, Trace trace, Estimates out);
@@ -14,6 +15,7 @@ struct Variant {
   void (*n_step_returns)(Rollout rollout, size_t n, float gamma, Estimates out);
   void (*forward)(Network network, const float* inputs, size_t rows, float* outputs,
                   float* scratch);
+  void (*multiply)(const Product& product, size_t part, size_t parts);
 };
 
 }  // namespace fastrl

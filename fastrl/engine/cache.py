@@ -17,14 +17,20 @@ def cache_folder() -> Path:
 
 
 def cache_entries() -> list[Path]:
-    return sorted(cache_folder().glob("*.pt2"))
+    return sorted(cache_folder().glob("*.zip"))
 
 
 def entry_for(computation: str) -> Path:
     """Where the binary for this computation belongs, on this kind of machine."""
     conditions = (torch.get_num_threads(), torch.__version__, __version__, _cpu_features())
-    key = hashlib.sha256(f"{conditions}\n{computation}".encode()).hexdigest()
-    return cache_folder() / f"{key[:32]}.pt2"
+    key = hashlib.sha256(f"{conditions}\n{_recipe()}\n{computation}".encode()).hexdigest()
+    return cache_folder() / f"{key[:32]}.zip"
+
+
+def _recipe() -> list[bytes]:
+    """The code that shapes a binary. The native kernels are found at run time, so they do not."""
+    names = "inductor.py", "rewrites.py", "shim.h"
+    return [Path(__file__).with_name(name).read_bytes() for name in names]
 
 
 def _cpu_features() -> list[str]:

@@ -9,7 +9,7 @@ stack, which keeps a start from the cache short.
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -22,6 +22,14 @@ aten = torch.ops.aten
 
 class CaptureError(RuntimeError):
     """The update does something that a fixed graph cannot repeat."""
+
+
+class Layout(NamedTuple):
+    """Each node that gives a tensor has one, as `meta["layout"]`."""
+
+    dtype: torch.dtype
+    device: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ class _Recorder(TorchDispatchMode):
     def _remember(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self._storages.setdefault(_storage_of(result), None)
-            self._views[_view_of(result)] = node, result
+            self._bind(result, node)
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
                 self._remember(item, self.graph.call_function(operator.getitem, (node, index)))
@@ -95,8 +103,12 @@ class _Recorder(TorchDispatchMode):
     def _node_of(self, tensor: Tensor) -> fx.Node:
         view = _view_of(tensor)
         if view not in self._views:
-            self._views[view] = self._view_of_input(tensor), tensor
+            self._bind(tensor, self._view_of_input(tensor))
         return self._views[view][0]
+
+    def _bind(self, tensor: Tensor, node: fx.Node) -> None:
+        self._views[_view_of(tensor)] = node, tensor
+        node.meta["layout"] = Layout(tensor.dtype, tensor.device.type, tuple(tensor.shape))
 
     def _view_of_input(self, tensor: Tensor) -> fx.Node:
         """Tensors that share storage, as flat parameters do, become views of one input."""

@@ -1,35 +1,37 @@
 """Runs an update eagerly, through `torch.compile`, or as a cached ahead-of-time binary."""
 
+import importlib
 import logging
 import os
 import shutil
 import sys
 import warnings
-import zipfile
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
 from filelock import FileLock
 
 from fastrl.config.base import CompileMode
+from fastrl.engine.binaries import load_update
 from fastrl.engine.cache import entry_for
 from fastrl.engine.capture import Capture, CaptureError, capture
-from fastrl.engine.rewrites import rewrite_for_cpu
 from fastrl.errors import UsageError
 
 Update: TypeAlias = Callable[[], Any]
 
 logger = logging.getLogger(__name__)
 
-_INDUCTOR_OPTIONS: dict[str, Any] = {
-    "compile_threads": 1,  # No pool of worker processes outlives the compile.
-}
-
 
 class _UnavailableError(RuntimeError):
+    pass
+
+
+class _InductorError(_UnavailableError):
     pass
 
 
@@ -55,7 +57,6 @@ class Compiler:
             return update
         try:
             captured = capture(update)
-            rewrite_for_cpu(captured.graph)
             return _ahead_of_time(captured) if self.mode == "aot" else _just_in_time(captured)
         except (CaptureError, _UnavailableError) as error:
             cause = f"the update cannot be compiled: {error}"
@@ -67,72 +68,70 @@ class Compiler:
 
 
 def _ahead_of_time(captured: Capture) -> Update:
-    entry = entry_for(f"{_INDUCTOR_OPTIONS}\n{captured.describe()}")
-    package = _load(entry)
-    if package is None:
-        try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(entry.with_suffix(".lock")):
-                # Another process may have built it while this one waited.
-                package = _load(entry) or _build(captured, entry)
-        except OSError as error:
-            raise _UnavailableError(
-                f"the cache is not writable ({error}); FASTRL_CACHE_DIR moves it"
-            ) from error
-    return partial(package.run, captured.inputs)
-
-
-def _load(entry: Path) -> Any:
-    """The package in this file, or None if it is missing or damaged."""
+    entry = entry_for(captured.describe())
+    if update := load_update(entry, captured.inputs):
+        return update
     try:
-        with zipfile.ZipFile(entry) as archive:
-            if archive.testzip() is not None:
-                return None
-        return torch._C._aoti.AOTIModelPackageLoader(str(entry), "model", False, 1, -1)
-    except (OSError, RuntimeError, zipfile.BadZipFile):
-        return None
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            # Another process may have built it while this one waited.
+            return load_update(entry, captured.inputs) or _build(captured, entry)
+    except OSError as error:
+        raise _UnavailableError(
+            f"the cache is not writable ({error}); FASTRL_CACHE_DIR moves it"
+        ) from error
 
 
-def _build(captured: Capture, entry: Path) -> Any:
+def _build(captured: Capture, entry: Path) -> Update:
+    _announce("Compiling the update. This takes up to a minute, once for each shape.")
+    try:
+        return _build_and_load(captured, entry, native=True)
+    except _InductorError as error:
+        update = _build_and_load(captured, entry, native=False)
+        _warn_once(f"Using torch's slower dense layers, because with fastrl's, {error}.")
+        return update
+
+
+def _build_and_load(captured: Capture, entry: Path, *, native: bool) -> Update:
     unfinished = entry.with_suffix(".unfinished")
-    logger.warning("Compiling the update. This takes up to a minute, once for each shape.")
-
-    def build() -> None:
-        program = torch.export.export(captured.graph, tuple(captured.inputs))
-        with unfinished.open("w+b") as file:
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=file, inductor_configs=dict(_INDUCTOR_OPTIONS)
-            )
-
-    _run_inductor(build, captured)
+    with _inductor(captured) as inductor:
+        (inductor.build_library if native else inductor.build_package)(captured, unfinished)
     unfinished.replace(entry)
-    if (package := _load(entry)) is None:
-        raise _UnavailableError(f"torch cannot load {entry}, which it has just built")
-    return package
-
-
-def _just_in_time(captured: Capture) -> Update:
-    logger.warning("Compiling the update. This takes up to a minute.")
-    compiled = torch.compile(
-        captured.graph, fullgraph=True, dynamic=False, options=dict(_INDUCTOR_OPTIONS)
-    )
-    update = partial(compiled, *captured.inputs)
-    _run_inductor(update, captured)
+    if (update := load_update(entry, captured.inputs)) is None:
+        raise _InductorError(f"{entry} was built but does not load")
     return update
 
 
-def _run_inductor(work: Callable[[], Any], captured: Capture) -> None:
-    """Does `work` quietly, and leaves the update's tensors and torch's generator as they were."""
+def _just_in_time(captured: Capture) -> Update:
+    _announce("Compiling the update. This takes up to a minute.")
+    with _inductor(captured) as inductor:
+        update = inductor.compile_just_in_time(captured)
+        update()
+    return update
+
+
+def _announce(message: str) -> None:
     if find_cpp_compiler() is None:
         raise _UnavailableError("there is no C++ compiler (install g++, or name one in CXX)")
+    logger.warning(message)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+@contextmanager
+def _inductor(captured: Capture) -> Iterator[ModuleType]:
+    """Keeps the compiler quiet, and the update's tensors and torch's generator as they were."""
     originals = [tensor.clone() for tensor in captured.inputs]
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            work()
-    except RuntimeError as error:
+            yield importlib.import_module("fastrl.engine.inductor")
+    except (RuntimeError, AttributeError, ImportError, TypeError) as error:
         logger.debug("Inductor failed", exc_info=True)
         reason = str(error).strip().partition("\n")[0]
-        raise _UnavailableError(f"torch's compiler failed ({reason})") from error
+        raise _InductorError(f"torch's compiler failed ({reason})") from error
     finally:
         for tensor, original in zip(captured.inputs, originals, strict=True):
             tensor.copy_(original)

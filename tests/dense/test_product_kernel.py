@@ -1,0 +1,102 @@
+"""The native matrix product, through the symbol that compiled updates call."""
+
+import ctypes
+import itertools
+
+import pytest
+import torch
+
+from fastrl import _core
+from fastrl.training.threads import torch_threads
+
+pytestmark = pytest.mark.usefixtures("each_variant", "one_thread")
+
+ACTIVATIONS = [lambda x: x, torch.tanh, torch.relu, torch.nn.functional.elu]
+GUARD = 70
+# Around the widths of vectors and panels, a tile's and a band's height, and a panel's depth.
+SMALL = itertools.product([1, 2, 5, 7, 13, 33], [1, 3, 17], [1, 2, 4, 7, 8, 9, 16, 31, 32, 65])
+SHAPES = [*SMALL, (97, 257, 150), (200, 4, 64), (203, 300, 1), (3, 515, 301), (600, 70, 3)]
+
+
+def multiply(left, right, *, bias=None, activated=None, activation=0, parts=1):
+    def integers(*values):
+        return (ctypes.c_int64 * len(values))(*values)
+
+    def address(tensor):
+        return None if tensor is None else ctypes.c_void_p(tensor.data_ptr())
+
+    rows, columns = len(left), right.shape[1]
+    padded = torch.full((rows * columns + 2 * GUARD,), 7.0)
+    out = padded[GUARD:-GUARD].view(rows, columns).fill_(torch.nan)
+    for part in range(parts):
+        ctypes.CDLL(_core.__file__).fastrl_multiply(
+            integers(*left.shape, columns),
+            *(address(left), integers(*left.stride()), address(right), integers(*right.stride())),
+            *(address(bias), address(activated), activation, address(out), part, parts),
+        )
+    assert (padded[:GUARD] == 7).all()
+    assert (padded[-GUARD:] == 7).all()
+    return out
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected.detach().float(), rtol=1e-5, atol=2e-5)
+
+
+@pytest.fixture
+def one_thread():
+    with torch_threads(1):
+        yield
+
+
+@pytest.fixture
+def normal():
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator)
+
+
+@pytest.mark.parametrize("activation", range(len(ACTIVATIONS)))
+def test_a_layer_and_its_gradients_agree_with_torch(activation, normal):
+    activate = ACTIVATIONS[activation]
+    for rows, inputs, outputs in SHAPES:
+        before = normal(rows, inputs).double().requires_grad_()
+        weight = (normal(outputs, inputs) / inputs**0.5).double().requires_grad_()
+        bias, gradient = normal(outputs), normal(rows, outputs) / max(rows, outputs) ** 0.5
+        features = activate(before)
+        after = features @ weight.T + bias
+        to_before, to_weight = torch.autograd.grad(after, [before, weight], gradient.double())
+
+        x, w = features.detach().float(), weight.detach().float()
+        assert_close(multiply(x, w.T, bias=bias, activation=activation), activate(after))
+        assert_close(multiply(gradient, w, activated=x, activation=activation), to_before)
+        assert_close(multiply(gradient.T, x), to_weight)
+
+
+def test_any_strides(normal):
+    def layouts(rows, columns):
+        yield normal(rows, columns)
+        yield normal(columns, rows).T
+        yield normal(rows + 1, 2 * columns + 3)[1:, 3::2]
+        yield normal(1, columns).expand(rows, columns)
+        yield normal(rows, 1).expand(rows, columns)
+
+    for rows, depth, columns in (19, 21, 35), (40, 9, 2), (1, 33, 64):
+        for left, right in itertools.product(layouts(rows, depth), layouts(depth, columns)):
+            assert_close(multiply(left, right), left.double() @ right.double())
+
+
+def test_sharing_the_work_changes_no_bit(normal):
+    for rows, depth, columns in SHAPES[::7] + SHAPES[-5:]:
+        left, right, bias = normal(rows, depth), normal(columns, depth).T, normal(columns)
+        whole = multiply(left, right, bias=bias, activation=1)
+        for parts in 2, 3, 16:
+            assert torch.equal(multiply(left, right, bias=bias, activation=1, parts=parts), whole)
+
+
+@pytest.mark.parametrize("activation", range(len(ACTIVATIONS)))
+@pytest.mark.parametrize("columns", [1, 21])
+def test_a_nan_reaches_its_own_row_only(activation, columns, normal):
+    left = normal(9, 19)
+    left[4, 2] = torch.nan
+    out = multiply(left, normal(columns, 19).T, activation=activation)
+    assert torch.equal(out.isnan(), (torch.arange(9) == 4)[:, None].expand_as(out))
