@@ -1,5 +1,6 @@
 """What a learner is given, and what the loops expect of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -7,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fastrl.config.base import RunConfig
-from fastrl.engine import Compiler, Optimizer
+from fastrl.engine import Optimizer, Update
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.critics import Critics
 from fastrl.nets.policy import Policy
@@ -20,7 +21,7 @@ class Setup:
     spec: EnvSpec
     encoder: Encoder | None
     rng: np.random.Generator
-    compile: Compiler
+    compile: Callable[[Callable[[], None]], Update]
 
     def make_policy(self, config: RunConfig, head: str, **options: Any) -> Policy:
         architecture = Architecture(

@@ -9,6 +9,7 @@ from fastrl.errors import UsageError
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu"]
 CompileMode: TypeAlias = Literal["auto", "aot", "jit", "off"]
+Precision: TypeAlias = Literal["fp32", "bf16"]
 
 MAX_STEPS = 10**15
 MAX_SEED = 10**15
@@ -62,7 +63,7 @@ class RunConfig:
     threads: int | None = setting(
         None, "For torch and EnvPool; none chooses by the size of the work.", low=1, high=1024
     )
-    precision: Literal["fp32"] = setting("fp32", "Of the networks' arithmetic.")
+    precision: Precision = setting("fp32", "Of the hidden layers' products during updates.")
     compile: CompileMode = setting("auto", "auto is aot, or off where that is not possible.")
     collect: Literal["sync", "async"] = setting(
         "sync", "async steps whichever envs are ready, while the learner updates."

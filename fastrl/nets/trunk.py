@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeAlias
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastrl.config.base import Activation
 from fastrl.errors import UsageError
 from fastrl.nets.inputs import Inputs, Tensors, join
+from fastrl.nets.precision import hidden_precision
 from fastrl.spec import SOLE_KEY, EnvSpec
 
 # A module, of which each network gets its own copy, or a function that makes one.
@@ -119,12 +120,16 @@ class Trunk(nn.Module):
         return isinstance(self.encoder, StandardEncoder) and not self.encoder.image_keys
 
     def forward(self, prepared: Tensors, extra: Tensor | None = None) -> Tensor:
-        features = self.encoder(prepared)
+        with hidden_precision():
+            features = self.encoder(prepared)
         if extra is not None:
             features = torch.cat([features, extra], dim=1)
         for layer in self.layers:
-            features = self.activate(layer(features))
-        return features
+            # Observations and actions keep all their digits; their layer is narrow anyway.
+            reads_inputs = layer is self.layers[0] and features.dtype == torch.float32
+            with nullcontext() if reads_inputs else hidden_precision():
+                features = self.activate(layer(features))
+        return features.float()
 
     def init_orthogonal(self) -> None:
         """The user's encoder keeps the weights that it came with."""

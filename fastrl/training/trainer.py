@@ -18,6 +18,7 @@ from fastrl.config.recipe import Recipe
 from fastrl.engine import Compiler
 from fastrl.envs import Envs, EnvSource
 from fastrl.errors import TrainingError, UsageError
+from fastrl.nets.precision import with_precision
 from fastrl.nets.trunk import Encoder
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.machine import describe_machine
@@ -83,7 +84,12 @@ def _make_loop(job: Job, envs: Envs, compiler: Compiler) -> Loop:
     config, learner = job.recipe.config, job.recipe.algorithm.learner
     learner_type = pkgutil.resolve_name(learner) if isinstance(learner, str) else learner
     rng = Stream.LEARNER.rng(config.seed)
-    setup = Setup(spec=envs.spec, encoder=job.encoder, rng=rng, compile=compiler)
+    setup = Setup(
+        spec=envs.spec,
+        encoder=job.encoder,
+        rng=rng,
+        compile=lambda update: compiler(with_precision(update, config.precision)),
+    )
     try:
         if isinstance(config, OffPolicyConfig):
             replay = Replay(config, envs, job.goal_reward)

@@ -1,0 +1,45 @@
+"""Lets an update run its hidden layers in bfloat16. Acting and evaluating stay in float32."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from functools import cache
+
+import torch
+
+from fastrl.config.base import Precision
+
+logger = logging.getLogger(__name__)
+
+_in_bf16_update = ContextVar("in_bf16_update", default=False)
+
+
+def with_precision(update: Callable[[], None], precision: Precision) -> Callable[[], None]:
+    if precision == "fp32":
+        return update
+    _warn_if_emulated()
+
+    def in_bf16() -> None:
+        token = _in_bf16_update.set(True)
+        try:
+            update()
+        finally:
+            _in_bf16_update.reset(token)
+
+    return in_bf16
+
+
+def hidden_precision() -> AbstractContextManager[object]:
+    """Products and convolutions within this take the precision of the update that runs them."""
+    if not _in_bf16_update.get():
+        return nullcontext()
+    # A cached copy of a weight would outlive the optimizer's step.
+    return torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
+
+
+@cache
+def _warn_if_emulated() -> None:
+    capabilities = torch.cpu.get_capabilities()
+    if not any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
+        logger.warning("This CPU has no bf16 instructions, so bf16 will be slower than fp32.")
