@@ -3,11 +3,14 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 
 namespace fastrl::replay {
 
 inline constexpr size_t kCacheLine = 64;
+// How many items ahead a loop prefetches: enough to hide the latency of memory.
+inline constexpr size_t kLookahead = 24;
 
 // memcpy, without the call for the few dozen bytes that most fields hold.
 inline void CopyBytes(std::byte* to, const std::byte* from, size_t bytes) {
@@ -35,12 +38,11 @@ inline void CopyBytes(std::byte* to, const std::byte* from, size_t bytes) {
 // Requests the start of a range. The processor's own prefetcher follows a long one from there.
 // Always inlined, because GCC drops calls to a function that does nothing but prefetch.
 [[gnu::always_inline]] inline void Prefetch(const void* start, size_t bytes) {
-  const auto* first = static_cast<const char*>(start);
-  bytes = std::clamp<size_t>(bytes, 1, 4 * kCacheLine);
-  for (size_t offset = 0; offset < bytes - 1; offset += kCacheLine) {
-    __builtin_prefetch(first + offset);
+  const auto first = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t end = first + std::min(bytes, 4 * kCacheLine);
+  for (uintptr_t line = first & -kCacheLine; line < end; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
   }
-  __builtin_prefetch(first + bytes - 1);
 }
 
 }  // namespace fastrl::replay

@@ -40,12 +40,11 @@ class Priorities {
   void Load(const TransitionRing& ring, const Reader& read);
 
  private:
-  double MassOf(double priority) const;
-
   PriorityConfig config_;
   SumTree tree_;
   double largest_mass_;
-  std::vector<Slot> slots_;  // Scratch, as is masses_.
+  std::vector<Slot> slots_;  // Scratch, as are the next two.
+  std::vector<float> powers_;
   std::vector<double> masses_;
 };
 

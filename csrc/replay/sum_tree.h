@@ -24,7 +24,7 @@ class SumTree {
 
   size_t capacity() const { return capacity_; }
   double total() const { return levels_.back()[0]; }
-  const double* leaves() const { return levels_.front(); }
+  const double* leaves() const { return levels_.front().data(); }
 
   // Sets leaf slots[i] to values[i]; the last duplicate wins. O(k log capacity).
   // Parents are summed anew from their children, so rounding error cannot build up.
@@ -39,7 +39,7 @@ class SumTree {
  private:
   size_t capacity_;
   Pages nodes_;
-  std::vector<double*> levels_;  // From the leaves to the root, each padded with zeros.
+  std::vector<std::span<double>> levels_;  // From the leaves to the root, each padded with zeros.
 };
 
 }  // namespace fastrl::replay

@@ -29,6 +29,8 @@ def as_count(name: str, value: Any) -> int:
 
 def as_number(name: str, value: Any, largest: float = math.inf) -> float:
     """A finite number from 0 to `largest`."""
+    if type(value) is float and 0 <= value < largest:
+        return value
     try:
         finite = math.isfinite(value)
     except (TypeError, ValueError, OverflowError):
@@ -62,6 +64,8 @@ def as_plain(array: Array, dtype: np.dtype[Any]) -> Array:
 
 def as_indices(name: str, value: Any) -> Array:
     """Plain int64, in the shape given."""
+    if type(value) is np.ndarray and value.dtype is _INT64 and value.flags.carray:
+        return value
     array = as_array(name, value)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} has dtype {array.dtype}; expected integers")
@@ -70,9 +74,9 @@ def as_indices(name: str, value: Any) -> Array:
 
 def as_reals(name: str, value: Any) -> Array:
     """Plain float32 or float64, in the shape given."""
+    if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.flags.carray:
+        return value
     array = as_array(name, value)
-    if array.dtype is _FLOAT32:
-        return as_plain(array, _FLOAT32)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
     return as_plain(array, _FLOAT64)

@@ -91,7 +91,6 @@ void ObservationStore::Release(const FrameId* stored) {
 
 void ObservationStore::Gather(std::span<const FrameId* const> stored, std::byte* const* columns,
                               size_t first_row) const {
-  constexpr size_t kLookahead = 16;  // Enough cache misses in flight to hide their latency.
   for (const Stack& stack : stacks_) {
     for (size_t i = 0; i < stored.size() + kLookahead; ++i) {
       for (size_t position = 0; position < stack.depth; ++position) {

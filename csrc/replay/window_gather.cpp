@@ -21,15 +21,12 @@ void CopyOut(const TransitionRing& ring, std::span<const TransitionRing::Extent>
 void WindowGather::Gather(const TransitionRing& ring, std::span<const Slot> starts,
                           const Samples& out, size_t first_row) {
   const size_t count = starts.size();
-  for (size_t i = 0; i < count; ++i) {
-    Prefetch(ring.bytes(starts[i]), ring.row_bytes());
-    out.id[first_row + i] = ring.IdOf(starts[i]);
-  }
   FollowWindows(ring, starts);
   for (size_t i = 0; i < count; ++i) {
+    out.id[first_row + i] = ring.IdOf(starts[i]);
     const bool terminated = ring.row(ends_[i]).terminated;
     out.reward[first_row + i] = static_cast<float>(windows_[i].reward);
-    out.discount[first_row + i] = static_cast<float>(windows_[i].discount * !terminated);
+    out.discount[first_row + i] = terminated ? 0 : static_cast<float>(windows_[i].discount);
   }
   CopyOut(ring, ring.step_fields(), starts, out.columns.step, first_row);
   CopyOut(ring, ring.next_fields(), ends_, out.columns.next, first_row);
@@ -44,7 +41,11 @@ void WindowGather::Gather(const TransitionRing& ring, std::span<const Slot> star
 void WindowGather::FollowWindows(const TransitionRing& ring, std::span<const Slot> starts) {
   ends_.assign(starts.begin(), starts.end());
   windows_.resize(starts.size());
-  for (size_t i = 0; i < starts.size(); ++i) windows_[i] = {ring.row(starts[i]).reward, gamma_};
+  for (size_t i = 0; i < starts.size(); ++i) {
+    if (i + kLookahead < starts.size())
+      Prefetch(ring.bytes(starts[i + kLookahead]), ring.row_bytes());
+    windows_[i] = {ring.row(starts[i]).reward, gamma_};
+  }
 
   bool any_open = true;
   for (uint32_t step = 1; step < ring.n_step() && any_open; ++step) {

@@ -10,6 +10,7 @@ namespace {
 
 using Numpy = py::detail::npy_api;
 
+constexpr size_t kMostAxes = 30;
 constexpr size_t kLargestField = size_t{1} << 31;  // Times any capacity, this fits in 64 bits.
 
 // Whether `value` is an aligned, C-contiguous array of this dtype.
@@ -32,12 +33,15 @@ std::vector<To> CopyOf(py::handle value) {
   return {first, first + array.size()};
 }
 
-std::vector<py::ssize_t> Joined(Shape leading, Shape trailing) {
-  std::vector<py::ssize_t> shape;
-  shape.reserve(leading.size() + trailing.size());
-  shape.insert(shape.end(), leading.begin(), leading.end());
-  shape.insert(shape.end(), trailing.begin(), trailing.end());
-  return shape;
+// py::array's constructor would allocate two vectors for each of a batch's many small arrays.
+py::object Empty(const py::dtype& dtype, Shape leading, Shape trailing) {
+  py::ssize_t shape[kMostAxes + 2];
+  const auto end = std::ranges::copy(trailing, std::ranges::copy(leading, shape).out).out;
+  PyObject* array = Numpy::get().PyArray_NewFromDescr_(
+      Numpy::get().PyArray_Type_, dtype.inc_ref().ptr(), static_cast<int>(end - shape), shape,
+      nullptr, nullptr, 0, nullptr);
+  if (!array) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(array);
 }
 
 Argument::Field ParseField(py::handle key, py::handle description) {
@@ -48,12 +52,14 @@ Argument::Field ParseField(py::handle key, py::handle description) {
   for (const py::ssize_t length : shape) {
     storable &= length >= 0 && !__builtin_mul_overflow(bytes, length, &bytes);
   }
-  if (!storable || bytes > kLargestField) {
-    throw py::value_error(
-        py::str("{} must be plain data of at most 2 GiB a row").format(description.attr("name")));
+  if (!storable || bytes > kLargestField || shape.size() > kMostAxes) {
+    throw py::value_error(py::str("{} must be plain data of at most 30 axes and 2 GiB a row")
+                              .format(description.attr("name")));
   }
   return {py::reinterpret_borrow<py::object>(key), std::move(dtype), std::move(shape), bytes};
 }
+
+py::tuple AsTuple(Shape shape) { return py::cast(std::vector(shape.begin(), shape.end())); }
 
 py::str Summary(py::handle value) {
   if (!py::isinstance<py::array>(value)) return py::type::of(value).attr("__name__");
@@ -143,6 +149,11 @@ void Argument::Read(py::handle value, py::ssize_t rows, Arrays& arrays) const {
   const size_t before = arrays.size();
   if (TryRead(value, rows, arrays)) return;
   arrays.Truncate(before);
+  // The flags and the action of a single environment are too common for a call into Python.
+  if (!is_dict_ && PyLong_Check(value.ptr())) {
+    const auto array = py::array::ensure(value);
+    if (array && TryRead(array, rows, arrays)) return;
+  }
   if (!TryRead(conform_(value, rows), rows, arrays)) {
     throw py::type_error(py::str("{} could not be converted to plain arrays").format(name_));
   }
@@ -161,8 +172,7 @@ void Argument::Borrow(py::handle out, Shape leading, Arrays& arrays) const {
       throw py::value_error(
           py::str("out.{}{} is {}; expected a writable, contiguous {} array of shape {}")
               .format(name_, is_dict_ ? py::str("[{!r}]").format(field.key) : py::str(),
-                      Summary(array), field.dtype,
-                      py::tuple(py::cast(Joined(leading, field.shape)))));
+                      Summary(array), field.dtype, AsTuple(leading) + AsTuple(field.shape)));
     }
     arrays.Append(array);
   }
@@ -170,7 +180,7 @@ void Argument::Borrow(py::handle out, Shape leading, Arrays& arrays) const {
 
 py::object Argument::Allocate(Shape leading, Arrays& arrays) const {
   const auto allocate = [&](const Field& field) {
-    py::array array(field.dtype, Joined(leading, field.shape));
+    py::object array = Empty(field.dtype, leading, field.shape);
     arrays.Append(array);
     return array;
   };

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "replay/errors.h"
+#include "replay/power.h"
 
 namespace fastrl::replay {
 namespace {
@@ -15,12 +16,11 @@ constexpr double kLargestPriority = std::numeric_limits<float>::max();
 }  // namespace
 
 Priorities::Priorities(PriorityConfig config, uint32_t capacity)
-    : config_(config), tree_(capacity), largest_mass_(MassOf(1)) {
+    : config_(config), tree_(capacity) {
+  float first_mass = 1 + config.eps;
+  RaiseToPower({&first_mass, 1}, config.alpha);
+  largest_mass_ = first_mass;
   if (!SumTree::IsValidLeaf(largest_mass_)) Refuse("(1 + eps) ** alpha overflows float32");
-}
-
-double Priorities::MassOf(double priority) const {
-  return std::pow(static_cast<float>(priority) + config_.eps, config_.alpha);
 }
 
 void Priorities::Admit(const TransitionRing& ring) {
@@ -33,16 +33,22 @@ void Priorities::Admit(const TransitionRing& ring) {
 
 void Priorities::Update(const TransitionRing& ring, std::span<const int64_t> ids,
                         std::span<const double> priorities) {
+  powers_.resize(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (!(priorities[i] >= 0 && priorities[i] <= kLargestPriority)) {  // NaN fails both.
+      Refuse("priorities[", i, "] is ", priorities[i], "; expected a finite float32 >= 0");
+    }
+    powers_[i] = static_cast<float>(priorities[i]) + config_.eps;
+  }
+  RaiseToPower(powers_, config_.alpha);
+
   slots_.resize(ids.size());
   masses_.resize(ids.size());
   size_t kept = 0;
   double largest_mass = largest_mass_;
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (!(priorities[i] >= 0 && priorities[i] <= kLargestPriority)) {  // NaN fails both.
-      Refuse("priorities[", i, "] is ", priorities[i], "; expected a finite float32 >= 0");
-    }
-    const double mass = MassOf(priorities[i]);
-    if (!SumTree::IsValidLeaf(mass)) {
+    const double mass = powers_[i];
+    if (!std::isfinite(mass)) {
       Refuse("priorities[", i, "] is ", priorities[i],
              ", which overflows at alpha=", config_.alpha);
     }
@@ -76,8 +82,11 @@ void Priorities::Draw(Random& random, float beta, std::span<Slot> slots, float* 
   const double* mass = tree_.leaves();
   double smallest = SumTree::kLargestLeaf;
   for (const Slot slot : slots) smallest = std::min(smallest, mass[slot]);
-  for (const Slot slot : slots)
-    *weights++ = std::pow(static_cast<float>(smallest / mass[slot]), beta);
+  powers_.resize(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i)
+    powers_[i] = static_cast<float>(smallest / mass[slots[i]]);
+  RaiseToPower(powers_, beta);
+  std::ranges::copy(powers_, weights);
 }
 
 void Priorities::Save(const TransitionRing& ring, const Writer& write) const {
