@@ -51,11 +51,14 @@ class RolloutCollector:
         for time, noise in enumerate(noises):
             action, log_prob = actor(obs, noise)
             lap("actor")
-            step = envs.step(in_env_units(action))
+            envs.send(in_env_units(action))
             lap("env")
-            for key, storage in observed:
+            for key, storage in observed:  # While the environments step.
                 storage[time] = obs[key]
             actions[time], log_probs[time] = action, log_prob
+            lap("buffer")
+            step = envs.recv()[1]
+            lap("env")
             obs, rewards[time], terminated[time], truncated[time], valid[time] = step
             lap("buffer")
         out.mark_full()

@@ -4,7 +4,8 @@ import csv
 import io
 from collections.abc import Mapping
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import FileWriter
 
 from fastrl.files import written_whole
 from fastrl.runs.folder import RunFolder
@@ -14,7 +15,7 @@ class MetricsLog:
     def __init__(self, folder: RunFolder) -> None:
         self._path = folder.metrics
         self._columns: list[str] = []
-        self._events = SummaryWriter(str(folder.path.resolve()), flush_secs=10)
+        self._events = FileWriter(str(folder.path.resolve()), flush_secs=10)
 
     def write(self, env_steps: int, metrics: Mapping[str, float]) -> None:
         row = {"env_steps": env_steps, **metrics}
@@ -22,8 +23,9 @@ class MetricsLog:
             self._add_columns(new)
         with self._path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
-        for name, value in metrics.items():
-            self._events.add_scalar(name, value, env_steps)
+        # One event for the whole row, since each costs a hand-over to the writing thread.
+        values = [Summary.Value(tag=name, simple_value=float(x)) for name, x in metrics.items()]
+        self._events.add_summary(Summary(value=values), env_steps)
 
     def close(self) -> None:
         self._events.close()
