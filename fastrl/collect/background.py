@@ -14,7 +14,7 @@ from fastrl.collect.stopwatch import Stopwatch
 from fastrl.envs import Envs, Step
 from fastrl.spec import Array
 
-_STOPPING_SECONDS = 1.0  # A thread that takes longer is stuck in a step, and is left behind.
+_STOPPING_SECONDS = 1.0  # A thread that takes longer is stuck in a step, and ends with it.
 
 
 class Stepper(Protocol):
@@ -66,6 +66,11 @@ class Background:
             lambda: self._has_ended or (self._is_resting and self._snapshot.is_current)
         )
 
+    def raise_error(self) -> None:
+        """Of the collecting thread, if it has had one."""
+        if self._error is not None:
+            raise self._error
+
     def pop_metrics(self) -> dict[str, float]:
         with self._changed:
             sent, late = self._sent, self._sent_late
@@ -84,8 +89,7 @@ class Background:
             # The timeout lets Python handle a Ctrl-C that was delivered to another thread.
             while not self._changed.wait_for(lambda: self._error is not None or is_done(), 0.2):
                 pass
-            if self._error is not None:
-                raise self._error
+        self.raise_error()
 
     def _run(self) -> None:
         try:

@@ -84,9 +84,11 @@ class OffPolicyLoop:
         steps = self.collector.env_steps
         self.collector.collect(out=self._replay.buffer)
         collected = self.collector.env_steps
-        # A whole round comes in bursts too, so that targets and schedules move as they do in sync.
-        while (steps := steps + self._steps_per_burst) < collected:
-            self._burst(steps)
+        if background := self.collector.background:
+            # A whole round comes in bursts too, so that targets and schedules move as in sync.
+            while (steps := steps + self._steps_per_burst) < collected:
+                self._burst(steps)
+                background.raise_error()
         self._burst(collected)
 
     def pop_metrics(self) -> dict[str, float]:
