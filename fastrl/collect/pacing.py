@@ -50,5 +50,5 @@ class Pacer:
         self._steps[envs] = numbers + 1
         self._is_idle[envs] = True
         self._in_flight -= len(envs)
-        self._slowest = int(self._steps.min())
+        self._slowest = self._steps.item(self._steps.argmin())  # Several times faster than min.
         return numbers

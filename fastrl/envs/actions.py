@@ -10,8 +10,10 @@ from fastrl.spec import Array, BoxActions, DiscreteActions
 class DiscreteConverter:
     """Indices counted from 0, [N, width] -> a new array, [N, *shape]."""
 
-    def __init__(self, spec: DiscreteActions) -> None:
+    def __init__(self, spec: DiscreteActions, blank: Array) -> None:
         self._spec = spec
+        self._starts = np.array(spec.starts) if any(spec.starts) else None
+        self._dtype, self._env_shape = blank.dtype, (-1, *blank.shape)
         self._width = spec.width
         self._low = np.zeros(spec.width)
         self._high = np.array(spec.sizes, np.float64) - 1
@@ -25,16 +27,17 @@ class DiscreteConverter:
                 f"env {envs[row]} was given action {actions[row, choice]}, "
                 f"outside 0 to {self._spec.sizes[choice] - 1}"
             )
-        return self._spec.to_env(actions)
+        if self._starts is not None:
+            actions = actions + self._starts
+        return actions.astype(self._dtype).reshape(self._env_shape)
 
 
 class BoxConverter:
     """Real numbers, [N, width] -> a new array within the bounds, [N, *shape]."""
 
-    def __init__(self, spec: BoxActions) -> None:
+    def __init__(self, spec: BoxActions, blank: Array) -> None:
         self._width = spec.width
-        self._env_shape = (-1, *spec.shape)
-        self._dtype = np.dtype(spec.dtype)
+        self._dtype, self._env_shape = blank.dtype, (-1, *blank.shape)
         # Finite even where the space is not, so that the cast cannot overflow.
         largest = np.finfo(self._dtype).max
         self._low, self._high = np.array([spec.low, spec.high], self._dtype).clip(-largest, largest)

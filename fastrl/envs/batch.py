@@ -61,10 +61,10 @@ class Envs:
         actions = self.spec.actions
         self._convert: DiscreteConverter | BoxConverter
         if isinstance(actions, DiscreteActions):
-            self._convert = DiscreteConverter(actions)
+            self._convert = DiscreteConverter(actions, simulator.blank_action)
             self._choice_offsets = np.cumsum((0, *actions.sizes[:-1]))
         else:
-            self._convert = BoxConverter(actions)
+            self._convert = BoxConverter(actions, simulator.blank_action)
 
         self._simulator = simulator
         self._float_keys = [k for k, f in self.spec.fields.items() if np.dtype(f.dtype).kind == "f"]
@@ -72,6 +72,7 @@ class Envs:
         self._unconfirmed_info_keys = list(info_keys)
         self._all = np.arange(num_envs)
         self._all.flags.writeable = False
+        self._id_range = np.zeros(1), np.full(1, num_envs - 1.0)
         self._in_flight = 0
         self._is_in_flight = np.zeros(num_envs, bool)  # Only kept up where envs step apart.
         self._is_ready = False
@@ -129,7 +130,7 @@ class Envs:
             )
         self._is_ready = False
         outcome = self._simulator.recv()
-        ids, obs, reward, terminated, truncated = outcome[:5]
+        ids, obs, reward, terminated, truncated, _, _, _, _ = outcome
         if ids is None:
             envs, self._in_flight = self._all, 0
         else:
@@ -177,11 +178,12 @@ class Envs:
         ids = np.asarray(envs)
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or not ids.size:
             raise self._failure(f"envs must be a list of one or more env numbers; got {envs!r}")
-        if ids.min() < 0 or ids.max() >= self.num_envs:
+        ids = ids.astype(np.int64)
+        if _core.first_out_of_range(ids, *self._id_range) >= 0:
             raise self._failure(f"envs must be from 0 to {self.num_envs - 1}; got {ids}")
         if self.batch_size == self.num_envs and not np.array_equal(ids, self._all):
             raise self._failure(f"these envs step together, all and in order; got envs {ids}")
-        return ids.astype(np.int64)
+        return ids
 
     def _mark_in_flight(self, envs: Array) -> None:
         marked = self._is_in_flight.copy()

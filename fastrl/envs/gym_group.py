@@ -52,6 +52,7 @@ class GymGroup:
             if isinstance(error, TrainingError):
                 raise UsageError(f"cannot start {name}: {error}") from error
             raise cannot_start(f"cannot start {name}", error) from error
+        self.blank_action = np.zeros(self.spec.actions.shape, self.spec.actions.dtype)
         self.episode_limit = _episode_limit(self._envs[0])
 
     def reset(self) -> Observations:

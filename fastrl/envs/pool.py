@@ -60,8 +60,7 @@ class PoolSimulator:
         self._is_cut_short = np.zeros(len(seeds), bool)
 
         action = list(pool_spec.action_array_spec.values())[-1]
-        self._action_dtype = np.dtype(action.dtype)
-        self._action_shape = (-1, *(n for n in action.shape if n != -1))
+        self.blank_action = np.zeros([n for n in action.shape if n != -1], action.dtype)
 
         names = [name.replace(":", ".") for name in pool_spec._state_keys]
         self._at = {name: position for position, name in enumerate(names)}
@@ -97,7 +96,6 @@ class PoolSimulator:
         return obs
 
     def send(self, actions: Array, envs: Array | None) -> None:
-        actions = actions.astype(self._action_dtype, copy=False).reshape(self._action_shape)
         self._in_flight += len(actions)
         if envs is None:
             self._sent[0] = actions

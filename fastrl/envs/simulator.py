@@ -36,13 +36,14 @@ class Simulator(Protocol):
 
     spec: EnvSpec
     episode_limit: int | None
+    blank_action: Array  # One action, in the shape and dtype that `send` takes.
     cores: int  # How many it can keep busy.
 
     def reset(self) -> Observations:
         """Drops any steps in flight."""
 
     def send(self, actions: Array, envs: Array | None) -> None:
-        """Takes checked actions, [N, *shape] in the environment's dtype, and may keep them."""
+        """Takes checked actions, [N, *blank_action.shape], and may keep them."""
 
     def recv(self) -> Outcome:
         """Waits for a batch or more of the steps in flight, of which there must be enough."""

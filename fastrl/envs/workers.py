@@ -63,6 +63,7 @@ class WorkerGroups:
             if any(spec != self.spec for spec, *_ in others):
                 raise UsageError("the factory must give every environment the same spaces")
             self._rows = SharedRows(memory, self.spec, len(seeds), info_keys)
+            self.blank_action = np.zeros_like(self._rows.action[0])
             self._call("share", [(len(seeds), info_keys)] * workers)
             self._reports = Listener({worker.reports: worker for worker in self._workers})
         except BaseException:
