@@ -11,7 +11,7 @@ import torch
 import torch._inductor
 from torch import fx
 from torch._inductor import codecache, config, ir, lowering
-from torch._inductor.package import package_aoti
+from torch._inductor.package.package import package_aoti
 
 from fastrl.engine.binaries import expose_native_kernels, write_library
 from fastrl.engine.capture import Capture

@@ -1,6 +1,7 @@
 """Makes a captured graph faster without changing what it computes."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -60,10 +61,27 @@ def use_native_products(module: fx.GraphModule) -> None:
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=aten.elu_backward.default):
         _differentiate_elu_by_its_result(node)
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        _sum_rows_as_a_product(node)
     for node in list(graph.nodes):
         if operands := _operands(node):
             _swap(node, *operands)
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        node.update_arg(0, [_flat_product_behind(piece) for piece in node.args[0]])
     module.recompile()
+
+
+def _flat_product_behind(piece: fx.Node) -> fx.Node:
+    """Without the views between them, a gradient goes straight to its place in the flat one."""
+    if piece.target is not aten.view.default or len(piece.meta["layout"].shape) != 1:
+        return piece
+    source: Any = piece.args[0]
+    transposed = False
+    while source.target is aten.t.default:
+        source, transposed = source.args[0], not transposed
+    if transposed or source.target is not aten.view.default or source.args[0].target is not product:
+        return piece
+    return source.args[0]
 
 
 def _differentiate_elu_by_its_result(backward: fx.Node) -> None:
@@ -73,6 +91,21 @@ def _differentiate_elu_by_its_result(backward: fx.Node) -> None:
         for user in list(argument.users):
             if _activation(user) == _ELU and user < backward and scales == [1, 1, 1]:
                 backward.args = gradient, *scales, True, user
+
+
+def _sum_rows_as_a_product(node: fx.Node) -> None:
+    """A bias's gradient. Inductor's loop would cross the whole matrix once for each vector."""
+    match node.args:
+        case fx.Node() as matrix, [0], True if not node.kwargs:
+            layout = matrix.meta["layout"]
+        case _:
+            return
+    if len(layout.shape) == 2 and layout.dtype == torch.float32 and layout.device == "cpu":
+        with node.graph.inserting_before(node):
+            one = node.graph.call_function(aten.ones.default, ([1, 1],), {"dtype": layout.dtype})
+            ones = node.graph.call_function(aten.expand.default, (one, [1, layout.shape[0]]))
+        ones.meta["layout"] = layout._replace(shape=(1, layout.shape[0]))
+        node.target, node.args = aten.mm.default, (ones, matrix)
 
 
 def _operands(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
@@ -112,7 +145,11 @@ def _swap(node: fx.Node, left: fx.Node, right: fx.Node, bias: fx.Node | None) ->
 def _activation(node: fx.Node) -> int:
     if node.kwargs or any(scale != 1 for scale in node.args[1:]):
         return _NONE
-    known = {aten.tanh.default: _TANH, aten.relu.default: _RELU, aten.elu.default: _ELU}
+    known: dict[object, int] = {
+        aten.tanh.default: _TANH,
+        aten.relu.default: _RELU,
+        aten.elu.default: _ELU,
+    }
     return known.get(node.target, _NONE)
 
 

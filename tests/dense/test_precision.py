@@ -1,0 +1,68 @@
+"""Updates with bfloat16 hidden layers."""
+
+import pytest
+import torch
+from learners import IMAGE, Rig, continuous, discrete, spec_of, weights_of
+
+from fastrl.engine import Compiler
+from fastrl.engine.capture import capture
+from fastrl.nets import precision
+from fastrl.nets.precision import with_precision
+from fastrl.training.threads import torch_threads
+
+aten = torch.ops.aten
+
+ROLLOUT = {"num_envs": 4, "horizon": 3, "shared_trunk": True, "optimizer": "sgd"}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with torch_threads(1):
+        yield
+
+
+def change_of_weights(mode, name, algo, spec, **settings):
+    rig = Rig(algo, spec, compiler=lambda u: Compiler(mode)(with_precision(u, name)), **settings)
+    before = weights_of(rig.policy)
+    for _ in range(3):
+        rig.update()
+    return weights_of(rig.policy) - before
+
+
+@pytest.mark.parametrize(
+    ("mode", "algo", "spec", "settings"),
+    [
+        ("off", "sac", spec_of(continuous(2)), {"batch_size": 16, "optimizer": "sgd"}),
+        ("off", "a2c", spec_of(discrete(3), IMAGE), ROLLOUT),
+        ("aot", "a2c", spec_of(discrete(3), IMAGE), ROLLOUT),
+    ],
+)
+def test_bf16_follows_fp32_closely(mode, algo, spec, settings, caplog):
+    exact = change_of_weights("off", "fp32", algo, spec, **settings)
+    rounded = change_of_weights(mode, "bf16", algo, spec, **settings)
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1
+    assert "dense layers" not in caplog.text
+
+
+def test_only_hidden_layers_are_rounded_and_only_in_updates():
+    graphs = []
+    rig = Rig(
+        "a2c",
+        spec_of(discrete(2)),
+        compiler=lambda update: graphs.append(capture(with_precision(update, "bf16")).graph.graph),
+        **ROLLOUT,
+    )
+    layers = graphs[0].find_nodes(op="call_function", target=aten.addmm.default)
+    dtypes = [layer.meta["layout"].dtype for layer in layers]
+    assert dtypes == [torch.float32, torch.bfloat16, torch.float32, torch.float32]
+
+    features = rig.policy.trunk({"obs": torch.randn(5, 3)})
+    assert not torch.equal(features, features.bfloat16().float())
+
+
+@pytest.mark.parametrize(("capabilities", "warnings"), [({}, 1), ({"avx512_bf16": True}, 0)])
+def test_a_cpu_without_bf16_is_named_once(capabilities, warnings, train, caplog, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    precision._warn_if_emulated.cache_clear()
+    train("td3", "Pendulum-v1", precision="bf16", steps=20, learning_starts=10, hidden=(8, 8))
+    assert caplog.text.count("no bf16 instructions") == warnings
