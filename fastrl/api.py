@@ -17,7 +17,7 @@ from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Encoder
 from fastrl.runs.checkpoints import read_policy
 from fastrl.runs.folder import Checkpoint, RunFolder
-from fastrl.training.environments import evaluate_policy
+from fastrl.training.environments import Evaluator
 from fastrl.training.replay import GoalReward
 from fastrl.training.run import Callback, Run
 from fastrl.training.seeds import Stream
@@ -103,17 +103,12 @@ def evaluate(
     if file.algo is None or file.env is None:
         raise UsageError(f"{file.path} does not name its algo and env")
     if env is None and runs_user_code(file.env):
-        raise UsageError(
-            f"this run uses the env {file.env}, and stored runs never import code; name it again: "
-            f"{shlex.join(['fastrl', 'eval', str(run), '--env', file.env])} or, from Python, env="
-        )
+        raise not_named_again("env", file.env, f"fastrl eval {shlex.quote(os.fspath(run))} ")
     given = {"eval_episodes": episodes, "seed": seed, "env_option": env_option}
     keywords = {name: value for name, value in given.items() if value is not None}
     config = layer_config(file.algo, file.env, file=file, keywords=keywords)
     policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
-    return evaluate_policy(
-        policy, file.env if env is None else env, config, Stream.FINAL_EVALUATION
-    )
+    return Evaluator(policy, file.env if env is None else env, config)(Stream.FINAL_EVALUATION)
 
 
 def _as_file(config: RunConfig | PathLike | None, algorithm: Algorithm) -> ConfigFile:

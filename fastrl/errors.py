@@ -1,7 +1,7 @@
 """The two ways in which a run goes wrong, and wording that their messages share."""
 
-import difflib
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 class UsageError(ValueError):
@@ -12,10 +12,13 @@ class TrainingError(RuntimeError):
     """A run that had started cannot go on."""
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
-    """An error for a misspelt name that offers the nearest valid ones, or all of a short list."""
+def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> UsageError:
+    """An error for a misspelt name that offers the nearest valid ones, or all of a short list.
+
+    `hint` is what the name probably means, and is offered alone if it is valid.
+    """
     by_folded = {candidate.casefold(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name[:200].casefold(), by_folded, n=3)
+    nearest = [hint] if hint in by_folded else get_close_matches(name[:200].casefold(), by_folded)
     message = f"unknown {kind} {name!r}"
     if nearest:
         message += f"; did you mean {' or '.join(by_folded[match] for match in nearest)}?"
@@ -24,9 +27,12 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     return UsageError(message)
 
 
-def not_named_again(keyword: str, name: str) -> UsageError:
+def not_named_again(keyword: str, name: str, command: str = "") -> UsageError:
     """An error for the user's code that a stored run or a config file can only name."""
+    remedy = f"from Python with {keyword}="
+    if not any(part in name for part in ("<", "__main__:", "torch.nn.")):  # No flag reaches those.
+        remedy += f", or with: {command}--{keyword.replace('_', '-')} {name}"
     return UsageError(
         f"this run uses the {keyword} {name}, and stored runs never import code; "
-        f"name it again with --{keyword.replace('_', '-')} {name} or, from Python, {keyword}="
+        f"give it again {remedy}"
     )

@@ -13,6 +13,7 @@ Array: TypeAlias = NDArray[Any]
 Observations: TypeAlias = dict[str, Array]
 SOLE_KEY = "obs"  # Holds the observation of an environment that does not give dicts.
 MASK_KEY = "action_mask"  # bool [N, sum(sizes)]; there exactly when the actions are masked.
+GOAL_KEYS = "achieved_goal", "desired_goal"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +95,11 @@ class EnvSpec:
     @property
     def masked(self) -> bool:
         return isinstance(self.actions, DiscreteActions) and self.actions.masked
+
+    @property
+    def has_goals(self) -> bool:
+        achieved, desired = (self.fields.get(key) for key in GOAL_KEYS)
+        return achieved is not None and achieved == desired
 
     def shape_of(self, key: str) -> tuple[int, ...]:
         """The shape of a field for one environment, history included."""

@@ -47,7 +47,7 @@ class DQN:
 
     def begin_burst(self, env_steps: int) -> None:
         config = self.config
-        self.optimizer.follow_schedule(env_steps / config.steps)
+        self.optimizer.follow_schedule(config.progress_at(env_steps))
         if config.target_every and env_steps // config.target_every > self._target_updates:
             self._target_updates = env_steps // config.target_every
             self.target.follow(self.knobs.tau)

@@ -103,7 +103,7 @@ class SAC:
 
     def begin_burst(self, env_steps: int) -> None:
         for optimizer in self.optimizers:
-            optimizer.follow_schedule(env_steps / self.config.steps)
+            optimizer.follow_schedule(self.config.progress_at(env_steps))
 
     def update(self) -> None:
         self.rng.standard_normal(dtype=np.float32, out=self.noise)

@@ -71,7 +71,7 @@ class TD3:
 
     def begin_burst(self, env_steps: int) -> None:
         for optimizer in self.actor_optimizer, self.critic_optimizer:
-            optimizer.follow_schedule(env_steps / self.config.steps)
+            optimizer.follow_schedule(self.config.progress_at(env_steps))
 
     def update(self) -> None:
         if self.config.target_noise:

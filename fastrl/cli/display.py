@@ -2,16 +2,17 @@
 
 import datetime
 import logging
-import math
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from fastrl.api import Callback, Evaluation, Run
+from fastrl.api import Callback, Run
 
+_SECONDS_PER_FRAME = 0.25
 _SECONDS_PER_PLAIN_LINE = 2.0
 
 
@@ -22,8 +23,9 @@ class _Display(Callback, logging.Handler):
         logging.Handler.__init__(self, logging.WARNING)
         self._bar = bar
         self._task = bar.add_task("starting", total=None)
-        self._returns: dict[str, str] = {}
-        self._last_line = -math.inf
+        self._latest: dict[str, float] = {}
+        self._ended = threading.Event()
+        self._ticker: threading.Thread | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         self._say(record.getMessage())
@@ -31,29 +33,40 @@ class _Display(Callback, logging.Handler):
     def on_start(self, run: Run) -> None:
         self._say(f"Training {run.algo} on {run.env} for {run.config.steps:,} steps in {run.path}")
         self._bar.update(self._task, total=run.config.steps, description="training")
-
-    def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
-        self._returns["eval"] = f"{evaluation.mean_return:,.1f}"
+        self._ticker = threading.Thread(target=self._tick, args=[run], daemon=True)
+        self._ticker.start()
 
     def on_log(self, run: Run, metrics: dict[str, float]) -> None:
-        if "episode/return" in metrics:
-            self._returns["return"] = f"{metrics['episode/return']:,.1f}"
-        steps, total = run.env_steps, run.config.steps
-        left = round(max(total - steps, 0) * metrics["train_seconds"] / max(steps, 1))
-        status = "  ".join(
-            [
-                f"{steps:,} steps",
-                f"{metrics['steps_per_second']:,.0f} steps/s",
-                *[f"{name} {value}" for name, value in self._returns.items()],
-                f"{datetime.timedelta(seconds=min(left, 10**9))} left",
-            ]
-        )
-        self._bar.update(self._task, completed=steps, description=status)
-        if self._bar.disable and time.monotonic() - self._last_line >= _SECONDS_PER_PLAIN_LINE:
-            self._last_line = time.monotonic()
-            self._say(status)
+        self._latest.update(metrics)
+
+    def stop(self) -> None:
+        self._ended.set()
+        if self._ticker:
+            self._ticker.join()
+
+    def _tick(self, run: Run) -> None:
+        """By the clock, since a slow run may go minutes between rows of metrics."""
+        start, is_plain = time.monotonic(), self._bar.disable
+        while not self._ended.wait(_SECONDS_PER_PLAIN_LINE if is_plain else _SECONDS_PER_FRAME):
+            status = self._status(run.env_steps, run.config.steps, time.monotonic() - start)
+            self._bar.update(self._task, completed=run.env_steps, description=status)
+            if is_plain:
+                with suppress(OSError):  # The closing line meets the same error, and reports it.
+                    self._say(status)
+
+    def _status(self, steps: int, total: int, seconds: float) -> str:
+        latest = self._latest
+        rate = latest.get("steps_per_second", steps / seconds)
+        parts = [f"{steps:,} steps", f"{rate:,.0f} steps/s"]
+        for label, name in ("return", "episode/return"), ("eval", "eval/return"):
+            parts += [f"{label} {latest[name]:,.1f}"] if name in latest else []
+        if steps:
+            left = min(round(max(total - steps, 0) * seconds / steps), 10**9)
+            parts.append(f"{datetime.timedelta(seconds=left)} left")
+        return "  ".join(parts)
 
     def on_end(self, run: Run) -> None:
+        self.stop()
         summary = run.summary
         self._say(
             f"Trained {summary['env_steps']:,} steps in {summary['train_seconds']:,.1f} s "
@@ -83,6 +96,7 @@ def progress_display() -> Iterator[Callback]:
     try:
         yield display
     finally:
+        display.stop()
         if not bar.disable:
             bar.stop()
         logger.removeHandler(display)

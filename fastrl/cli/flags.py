@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import tyro
 
-from fastrl.config.settings import NONE, Setting, settings_of
+from fastrl.config.settings import NONE, OTHER_NAMES, Setting, settings_of
 from fastrl.errors import UsageError, unknown_name
 from fastrl.user_code import import_function
 
@@ -21,11 +21,15 @@ EnvOptions = Annotated[
 def parse(schema: type, arguments: list[str], prog: str) -> Any:
     """Fills a dataclass. A flag that takes several values may also be repeated."""
     fields = {field.name: field for field in dataclasses.fields(schema)}
-    flags = [f"--{name.replace('_', '-')}" for name in fields]
-    negations = [f"--no-{flag[2:]}" for flag in flags if fields[_name_of(flag)].default in (0, 1)]
+    flags = [_flag_of(name) for name in fields]
+    switches = [flag for flag in flags if isinstance(fields[_name_of(flag)].default, bool)]
+    negations = [f"--no-{flag[2:]}" for flag in switches]
+    for flag, word in itertools.pairwise(part for each in arguments for part in each.split("=")):
+        if flag.replace("_", "-") in switches and word.casefold() in ("true", "false"):
+            raise UsageError(f"{flag} takes no value: write {flag} or --no-{flag[2:]}")
     for flag in _flags_in(arguments):
         if flag not in (*flags, *negations, "--help"):
-            raise unknown_name("flag", flag, flags)
+            raise unknown_name("flag", flag, flags, _flag_of(OTHER_NAMES.get(_name_of(flag), "")))
     lists = {f for f in flags if isinstance(fields[_name_of(f)].default, tuple)}
     return tyro.cli(schema, args=_merge_repeats(arguments, lists), prog=prog)
 
@@ -46,6 +50,8 @@ def given_settings(parsed: Any, config_type: type, arguments: list[str]) -> dict
         for name in settings_of(config_type)
         if {name, f"no_{name}"} & typed
     }
+    if "hidden" in given:
+        given["hidden"] = " ".join(given["hidden"])  # The config also splits at commas.
     if "env_option" in given:
         given["env_option"] = env_options(given["env_option"])
     return given
@@ -104,6 +110,10 @@ def _metavar(hint: Any) -> str:
 
 def _flags_in(arguments: list[str]) -> list[str]:
     return [word.partition("=")[0].replace("_", "-") for word in arguments if word[:2] == "--"]
+
+
+def _flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _name_of(flag: str) -> str:

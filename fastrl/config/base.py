@@ -1,5 +1,6 @@
 """The settings that every algorithm has, and those of a separately tuned critic."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -92,6 +93,11 @@ class RunConfig:
             raise UsageError(f"env_batch {self.env_batch} is above num_envs {self.num_envs}")
         if not self.adapts_lr and any(each.schedule == "adaptive" for each in self.optimizers):
             raise UsageError("only ppo has the adaptive schedule; use constant, linear or cosine")
+
+    def cautions(self) -> Iterator[str]:
+        """Settings that are allowed, but probably not what was meant."""
+        if self.momentum and all(each.kind.startswith("adam") for each in self.optimizers):
+            yield "momentum has no effect on Adam; it is for sgd and rmsprop."
 
     @property
     def rows_per_update(self) -> int:

@@ -1,5 +1,6 @@
 """Settings of the algorithms that learn from a replay buffer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -37,6 +38,7 @@ class OffPolicyConfig(RunConfig):
         None, "Hindsight replay: which reached goals replace the desired one."
     )
     her_probability: float = setting(0.8, "Share of transitions given a new goal.", low=0, high=1)
+    goal_terminates: bool = setting(False, "For her: reaching the goal ends the env's episode.")
 
     random_steps: int | None = setting(
         None, "Steps of random actions at the start; none is learning_starts.", low=0
@@ -62,7 +64,8 @@ class OffPolicyConfig(RunConfig):
         if self.her and self.replay == "prioritized":
             raise UsageError(
                 "her needs replay uniform: a transition gets a new goal at each draw, "
-                "so its last TD error says little about its next"
+                "so its last TD error says little about its next. If a preset turned her on, "
+                "--her none turns it off"
             )
         low, high = self.min_return, self.max_return
         if low is not None and high is not None and low > high:
@@ -82,6 +85,18 @@ class OffPolicyConfig(RunConfig):
     def updates_due(self, env_steps: int) -> int:
         """All the gradient steps that this many transitions have earned."""
         return max(env_steps - self.learning_starts, 0) // self.train_every * self.gradient_steps
+
+    def progress_at(self, env_steps: int) -> float:
+        """As of the start of the steps that earned a burst, so the last one still learns."""
+        return max(env_steps - self.train_every, 0) / self.steps
+
+    def cautions(self) -> Iterator[str]:
+        yield from super().cautions()
+        if not self.updates_due(self.steps):
+            yield (
+                f"This run will not learn: its {self.steps:,} steps end before the first update, "
+                f"after learning_starts ({self.learning_starts:,}) and train_every more."
+            )
 
     def epsilon_at(self, env_steps: int) -> float:
         moved = min(env_steps / max(self.epsilon_fraction * self.steps, 1), 1)
@@ -118,6 +133,16 @@ class DQNConfig(OffPolicyConfig):
     @property
     def learns_next_action(self) -> bool:
         return self.target == "sarsa"
+
+    def cautions(self) -> Iterator[str]:
+        yield from super().cautions()
+        if self.target_every is None and self.tau == 1:
+            yield "With target_every none and tau 1, the target does not trail. Lower tau."
+        if self.target_every and self.tau < 1 and self.target_every / self.tau > self.steps / 10:
+            yield (
+                f"The target moves by tau only every {self.target_every:,} steps. "
+                "For soft updates, also give --target-every none."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import tomli_w
 
 from fastrl.config.base import RunConfig
 from fastrl.config.registry import Algorithm, find_algorithm
-from fastrl.config.settings import NONE, settings_of
+from fastrl.config.settings import NONE, OTHER_NAMES, settings_of
 from fastrl.errors import UsageError, unknown_name
 
 FORMAT = 1
@@ -108,6 +108,8 @@ def layer_config(
     """Defaults, then the environment's preset, then the file, then the keywords."""
     config_type = find_algorithm(algo).config
     declared = settings_of(config_type)
+    if file.algo not in (None, algo):
+        raise UsageError(f"{file.path} is for {file.algo}, not {algo}; change or remove its algo")
     preset = file.preset if preset is None else preset
     if preset not in _PRESET_CHOICES:
         raise unknown_name("preset", str(preset), _PRESET_CHOICES)
@@ -118,7 +120,7 @@ def layer_config(
         try:
             for name, given in layer.items():
                 if name not in declared:
-                    raise unknown_name(f"{algo} setting", name, declared)
+                    raise unknown_name(f"{algo} setting", name, declared, OTHER_NAMES.get(name, ""))
                 value = declared[name].convert(given)
                 values[name] = values[name] | value if name == "env_option" else value
         except UsageError as error:
@@ -132,8 +134,8 @@ def layer_config(
 
 
 def _fits_toml(value: object) -> bool:
+    """A tuple does not: it would come back as a list."""
     try:
-        tomli_w.dumps({"value": value})
+        return bool(tomllib.loads(tomli_w.dumps({"value": value}))["value"] == value)
     except TypeError:
         return False
-    return True

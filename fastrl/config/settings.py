@@ -16,12 +16,28 @@ T = TypeVar("T")
 
 NONE = "none"  # TOML has no null.
 
+# What other libraries call our settings. They are not accepted, only recognised in errors.
+OTHER_NAMES = {
+    "batch_size": "minibatch_size",
+    "clip_range": "clip",
+    "double": "target",
+    "ent_coef": "entropy_coef",
+    "learning_rate": "lr",
+    "n_epochs": "epochs",
+    "n_steps": "horizon",
+    "net_arch": "hidden",
+    "target_update_interval": "target_every",
+    "total_timesteps": "steps",
+    "train_freq": "train_every",
+    "vf_coef": "value_coef",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
     help: str = ""
-    low: float = -math.inf
-    high: float = math.inf
+    low: float = -1e38  # Updates compute in float32.
+    high: float = 1e38
     above: float = -math.inf
 
 
@@ -54,6 +70,8 @@ class Setting:
                 raise unknown_name(self.name, str(value), arguments)
             return value
         if origin is tuple:
+            if isinstance(value, str) and arguments[0] is not str:
+                value = value.replace(",", " ").split()
             items = value if isinstance(value, list | tuple | np.ndarray) else [value]
             return tuple(self._convert(item, arguments[0]) for item in items)
         if origin is dict:

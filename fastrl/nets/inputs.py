@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.nets.normalizer import Normalizer
-from fastrl.spec import Array, EnvSpec, FieldSpec, Observations
+from fastrl.spec import GOAL_KEYS, Array, EnvSpec, FieldSpec, Observations
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -34,6 +34,8 @@ class Inputs(nn.Module):
         self.image_keys = spec.keys_of("image")
         columns = sum(spec.size_of(key) for key in self.vector_keys)
         self.normalizer = Normalizer(columns) if normalize and columns else None
+        # Hindsight puts achieved goals in the place of desired ones, which may never vary.
+        self._pools_goals = spec.has_goals
 
         categories = [spec.fields[key] for key in self.category_keys]
         self.sizes = [size for field in categories for size in field.sizes * spec.history]
@@ -52,8 +54,14 @@ class Inputs(nn.Module):
 
     def observe(self, obs: Observations, valid: Array | None = None) -> None:
         """Updates the running statistics, if any, with a batch."""
-        if self.normalizer is not None:
-            parts = [obs[key].reshape(len(obs[key]), -1) for key in self.vector_keys]
+        if self.normalizer is None:
+            return
+        batches = [obs]
+        if self._pools_goals:
+            achieved, desired = GOAL_KEYS
+            batches.append(obs | {achieved: obs[desired], desired: obs[achieved]})
+        for batch in batches:
+            parts = [batch[key].reshape(len(batch[key]), -1) for key in self.vector_keys]
             self.normalizer.update(parts[0] if len(parts) == 1 else np.hstack(parts), valid)
 
     def example(self) -> Tensors:

@@ -75,10 +75,8 @@ class UserEncoder(nn.Module):
         self.is_dict = inputs.spec.is_dict
         example = inputs.example()
         try:
-            made = (
-                copy.deepcopy(encoder) if isinstance(encoder, nn.Module) else encoder(inputs.spec)
-            )
-            self.module = made.eval()
+            made = encoder if isinstance(encoder, nn.Module) else encoder(inputs.spec)
+            self.module = copy.deepcopy(made).eval()  # No two optimizers may share a parameter.
             features = self(example)
         except Exception as error:
             shapes = ", ".join(f"{key} {list(part.shape)}" for key, part in example.items())

@@ -28,13 +28,16 @@ def write_policy(path: Path, policy: Policy, *, env_steps: int, encoder: str | N
     }
     # Copies, because safetensors refuses tensors that share their storage.
     tensors = {name: tensor.contiguous().clone() for name, tensor in policy.state_dict().items()}
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise FloatingPointError(f"the update made {broken[0]} non-finite; lower the learning rate")
     with written_whole(path) as file:
         file.write(safetensors.torch.save(tensors, {"fastrl": json.dumps(description)}))
 
 
 def read_policy(path: Path, encoder: Encoder | None) -> Policy:
     if not path.is_file():
-        raise UsageError(f"there is no checkpoint at {path}")
+        reason = ", which only a periodic evaluation writes" if path.stem == "best" else ""
+        raise UsageError(f"there is no checkpoint at {path}{reason}")
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             description = json.loads(file.metadata()["fastrl"])

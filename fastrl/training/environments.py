@@ -1,5 +1,6 @@
 """Opens a run's environments, for training or for evaluation."""
 
+import logging
 from typing import Any
 
 from fastrl.collect.evaluation import Evaluation, play
@@ -7,18 +8,21 @@ from fastrl.config.base import RunConfig
 from fastrl.envs import Envs, EnvSource, canonical_name, env_family, make_envs
 from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
+from fastrl.spec import EnvSpec
 from fastrl.training.seeds import Stream
 from fastrl.training.threads import env_cores
 
 MAX_EVALUATION_ENVS = 20
 # A deterministic policy can circle for ever in an environment that has no time limit.
-FALLBACK_EPISODE_LIMIT = 100_000
+FALLBACK_EPISODE_LIMIT = 10_000
+
+logger = logging.getLogger(__name__)
 
 
 def open_training_envs(source: EnvSource, config: RunConfig) -> Envs:
     settings = {"seed": Stream.ENVS.seed(config.seed), "info_keys": config.log_info}
     if config.collect == "async":
-        is_pool = env_family(canonical_name(source)) is not None
+        is_pool = _is_pool(source)
         # A pool waits for whole batches, so one steps while the policy acts on the other.
         # Workers hand over all that is ready, so they need not wait for any number.
         settings["batch_size"] = config.env_batch or (
@@ -29,21 +33,49 @@ def open_training_envs(source: EnvSource, config: RunConfig) -> Envs:
     return _open(source, config, config.num_envs, **settings)
 
 
-def evaluate_policy(
-    policy: Policy, source: EnvSource, config: RunConfig, stream: Stream
-) -> Evaluation:
-    """On new environments, since EnvPool can only be seeded when it is made."""
-    episodes, seed = config.eval_episodes, stream.seed(config.seed)
-    count = min(episodes, MAX_EVALUATION_ENVS)
-    envs = _open(source, config, count, seed=seed, evaluation=True)
-    if envs.episode_limit is None:
-        envs.close()
-        limit = FALLBACK_EPISODE_LIMIT
-        envs = _open(source, config, count, seed=seed, evaluation=True, max_episode_steps=limit)
-    with envs:
-        if envs.spec != policy.spec:
-            raise UsageError(f"the policy is for {policy.spec}, but {envs.name} is {envs.spec}")
-        return play(policy, envs, episodes)
+class Evaluator:
+    """Plays a policy on new environments each time: EnvPool can only be seeded when it is made."""
+
+    def __init__(
+        self, policy: Policy, source: EnvSource, config: RunConfig, like: Envs | None = None
+    ) -> None:
+        """`like` are the training environments, where they exist."""
+        if like is None:
+            with _open(source, config, 1, seed=0, evaluation=True) as like:
+                _require_same_spec(policy.spec, like)
+        self._policy = policy
+        self._source = source
+        self._config = config
+        self._limit = {} if like.episode_limit else {"max_episode_steps": FALLBACK_EPISODE_LIMIT}
+        self._has_warned = False
+        # The user's own environment may be dear to make, or allow few instances.
+        most = (
+            MAX_EVALUATION_ENVS if _is_pool(source) else min(MAX_EVALUATION_ENVS, config.num_envs)
+        )
+        self._num_envs = min(config.eval_episodes, most)
+
+    def __call__(self, stream: Stream) -> Evaluation:
+        config = self._config
+        settings = {"seed": stream.seed(config.seed), "evaluation": True, **self._limit}
+        with _open(self._source, config, self._num_envs, **settings) as envs:
+            evaluation = play(self._policy, envs, config.eval_episodes)
+        if self._limit and FALLBACK_EPISODE_LIMIT in evaluation.lengths and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"An evaluation episode was cut at {FALLBACK_EPISODE_LIMIT:,} steps, since "
+                f"{envs.name} has no known time limit. --max-episode-steps sets one."
+            )
+        return evaluation
+
+
+def _require_same_spec(trained: EnvSpec, envs: Envs) -> None:
+    for part in "history", "actions", "fields":
+        if (ours := getattr(trained, part)) != (theirs := getattr(envs.spec, part)):
+            raise UsageError(f"the policy is for the {part} {ours}, but {envs.name} has {theirs}")
+
+
+def _is_pool(source: EnvSource) -> bool:
+    return env_family(canonical_name(source)) is not None
 
 
 def _open(source: EnvSource, config: RunConfig, num_envs: int, **more: Any) -> Envs:

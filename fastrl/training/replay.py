@@ -1,6 +1,8 @@
 """A run's replay buffer, and the batch through which its learner reads it."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,13 +16,11 @@ from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.envs import Envs
 from fastrl.errors import UsageError
 from fastrl.nets.inputs import as_tensors
-from fastrl.spec import Array
+from fastrl.spec import GOAL_KEYS, Array
 from fastrl.training.seeds import Stream
 
 # Achieved goals [B, G], desired goals [B, G] -> rewards [B]
 GoalReward: TypeAlias = Callable[[Array, Array], Array]
-
-_GOAL_KEYS = "achieved_goal", "desired_goal"
 
 
 class Replay:
@@ -85,9 +85,11 @@ def _make_buffer(config: OffPolicyConfig, envs: Envs, reward: GoalReward | None)
     # A short run need not ask for memory that it can never fill.
     capacity = min(config.buffer_size, config.steps + config.num_envs * config.n_step)
     if config.her:
+        pay = _hindsight_reward(envs, reward)
         return HindsightReplayBuffer(
             capacity,
-            reward_fn=_hindsight_reward(config, envs, reward),
+            reward_fn=lambda achieved, desired: shaped_reward(pay(achieved, desired), config),
+            terminated_fn=partial(_is_reached, pay) if config.goal_terminates else None,
             strategy=config.her,
             relabel_probability=config.her_probability,
             **options,
@@ -97,11 +99,14 @@ def _make_buffer(config: OffPolicyConfig, envs: Envs, reward: GoalReward | None)
     return ReplayBuffer(capacity, **options)
 
 
-def _hindsight_reward(config: OffPolicyConfig, envs: Envs, given: GoalReward | None) -> GoalReward:
-    achieved, desired = (envs.spec.fields.get(key) for key in _GOAL_KEYS)
-    if achieved is None or achieved != desired:
+def _is_reached(reward: GoalReward, achieved: Array, desired: Array) -> Array:
+    return reward(achieved, desired) >= reward(desired, desired)
+
+
+def _hindsight_reward(envs: Envs, given: GoalReward | None) -> GoalReward:
+    if not envs.spec.has_goals:
         raise UsageError(
-            f"her needs observations with an {' and a '.join(_GOAL_KEYS)} of one shape and dtype, "
+            f"her needs observations with an {' and a '.join(GOAL_KEYS)} of one shape and dtype, "
             f"but {envs.name} has {list(envs.spec.fields)}"
         )
     reward = given or envs.goal_reward()
@@ -110,11 +115,23 @@ def _hindsight_reward(config: OffPolicyConfig, envs: Envs, given: GoalReward | N
             f"her must work out rewards for other goals, and {envs.name} has no compute_reward; "
             "give a function of (achieved, desired) in --goal-reward module:name or goal_reward="
         )
-    goals = np.zeros((2, *achieved.shape), achieved.dtype)
+    field = envs.spec.fields[GOAL_KEYS[0]]
+    rows = math.prod(field.shape) + 1  # So that a sum over the wrong axis shows.
+    goals = np.zeros((rows, *field.shape), field.dtype)
     try:
-        np.asarray(reward(goals, goals), np.float32).reshape(2)
+        np.asarray(reward(goals, goals), np.float32).reshape(rows)
     except Exception as error:
         raise UsageError(
-            f"the goal reward must map two arrays {goals.shape} to 2 rewards, but: {error!r}"
+            f"the goal reward must map two arrays {goals.shape} to {rows} rewards, but: {error!r}"
         ) from error
-    return lambda achieved, desired: shaped_reward(np.asarray(reward(achieved, desired)), config)
+
+    def checked(achieved: Array, desired: Array) -> Array:
+        rewards = np.asarray(reward(achieved, desired), np.float32).ravel()
+        if not np.isfinite(rewards).all():
+            row = np.isfinite(rewards).argmin()
+            raise FloatingPointError(
+                f"the goal reward is {rewards[row]} for achieving {achieved[row]} of {desired[row]}"
+            )
+        return rewards
+
+    return checked

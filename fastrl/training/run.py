@@ -20,6 +20,9 @@ class Run:
     summary: dict[str, Any] = field(default_factory=dict)  # As summary.json, once it has ended.
     stopped: bool = False
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def stop(self) -> None:
         """Ends training after the current update. The run is still saved and evaluated."""
         self.stopped = True

@@ -1,12 +1,12 @@
 """One run from start to end: set-up, the loop, and the summary."""
 
+import logging
 import os
 import pkgutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
@@ -22,13 +22,16 @@ from fastrl.nets.precision import with_precision
 from fastrl.nets.trunk import Encoder
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.machine import describe_machine
-from fastrl.training.environments import evaluate_policy, open_training_envs
+from fastrl.spec import EnvSpec
+from fastrl.training.environments import Evaluator, open_training_envs
 from fastrl.training.loops import Loop, OffPolicyLoop, OnPolicyLoop
 from fastrl.training.monitor import Monitor
 from fastrl.training.replay import GoalReward, Replay
 from fastrl.training.run import Callback, Run
 from fastrl.training.seeds import Stream
 from fastrl.training.threads import learner_threads, torch_threads
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,8 @@ def run_job(job: Job, out: str | os.PathLike[str] | None) -> Run:
     if out is not None:
         RunFolder.require_free(out)
     with prepared(job) as (envs, loop, compiler):
+        for caution in *recipe.config.cautions(), *_image_cautions(job, envs.spec):
+            logger.warning(caution)
         run = Run(
             path=RunFolder.create(out, recipe).path,
             algo=recipe.algorithm.name,
@@ -80,6 +85,16 @@ def prepared(job: Job) -> Iterator[tuple[Envs, Loop, Compiler]]:
                     background.stop()
 
 
+def _image_cautions(job: Job, spec: EnvSpec) -> Iterator[str]:
+    for key in spec.keys_of("vector"):
+        shape = spec.fields[key].shape
+        if job.encoder is None and len(shape) == 3 and sorted(shape)[1] >= 24:
+            yield (
+                f"{key} {shape} goes through dense layers as it is. "
+                "The CNN is for uint8 images of at least 36 by 36."
+            )
+
+
 def _make_loop(job: Job, envs: Envs, compiler: Compiler) -> Loop:
     config, learner = job.recipe.config, job.recipe.algorithm.learner
     learner_type = pkgutil.resolve_name(learner) if isinstance(learner, str) else learner
@@ -101,7 +116,7 @@ def _make_loop(job: Job, envs: Envs, compiler: Compiler) -> Loop:
 
 
 def _train_and_summarize(job: Job, run: Run, loop: Loop, envs: Envs, compiler: Compiler) -> None:
-    evaluate = partial(evaluate_policy, run.policy, job.env, run.config)
+    evaluate = Evaluator(run.policy, job.env, run.config, like=envs)
     for callback in job.callbacks:
         callback.on_start(run)
     monitor = Monitor(
@@ -114,6 +129,7 @@ def _train_and_summarize(job: Job, run: Run, loop: Loop, envs: Envs, compiler: C
         _train(run, loop, monitor)
         if background := loop.collector.background:
             background.stop()
+        envs.close()  # Some simulators allow only so many instances.
         final = evaluate(Stream.FINAL_EVALUATION)
         status = "stopped" if run.stopped else "finished"
     except KeyboardInterrupt:
@@ -150,10 +166,10 @@ def _train(run: Run, loop: Loop, monitor: Monitor) -> None:
             while run.env_steps < run.config.steps and not run.stopped:
                 loop.advance()
                 monitor.after_update()
+            monitor.finish()
         except KeyboardInterrupt:
             monitor.finish()
             raise
         except FloatingPointError as error:
             steps = loop.collector.env_steps
             raise TrainingError(f"{run.algo} at step {steps}: {error}") from error
-        monitor.finish()

@@ -86,6 +86,7 @@ CHANGES = {
     "priority_beta": (0, PRIORITIZED),
     "her": ("final", HER),
     "her_probability": (0.1, HER),
+    "goal_terminates": (True, HER),
     "random_steps": (30, {}),
     "epsilon_start": (0.1, {"epsilon_start": 1, "epsilon_fraction": 1}),
     "epsilon_end": (1, {"epsilon_end": 0.1}),
@@ -113,6 +114,7 @@ CHANGES = {
     "value_network": (True, {}),
 }
 TESTED_ELSEWHERE = {
+    *("env_threads", "env_batch"),
     *("env_option", "env_workers", "candidates", "log_info", "log_every", "checkpoint_every"),
     *("device", "threads", "precision", "compile", "collect", "eval_every", "eval_episodes"),
 }

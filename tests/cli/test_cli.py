@@ -51,8 +51,9 @@ def test_help_does_not_import_torch(command):
     assert not {"torch", "envpool"} & set(result.stderr.split())
 
 
-def test_train_then_eval(cli, tmp_path):
-    flags = "--steps 1e3 --hidden 8 4 --no-normalize-value --lr=7e-4 --max-grad-norm none"
+def test_train_then_eval(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastrl.cli.display._SECONDS_PER_PLAIN_LINE", 0.001)
+    flags = "--steps 1e3 --hidden 8, 4 --no-normalize-value --lr=7e-4 --max-grad-norm none"
     output = cli("train", "a2c", "CartPole-v1", "--out", "[bold] é", *flags.split(), *QUICK)
     assert "in [bold] é\n" in output
     assert "steps/s" in output
@@ -94,6 +95,9 @@ def test_the_users_own_env_and_encoder(cli, tmp_path, monkeypatch):
         ("train ppo CartPole-v1 --env-option g", "key=value"),
         ("train ppo CartPole-v1 --config missing.toml", "cannot read missing.toml"),
         ("train ppo CartPole-v1 --encoder nowhere:net", "cannot import 'nowhere'"),
+        ("train ppo CartPole-v1 --learning-rate 1", "did you mean --lr?"),
+        ("train ppo CartPole-v1 --normalize-obs=False", "or --no-normalize-obs"),
+        ("train ppo CartPole-v1 --lr 1e39", "lr must be at most"),
         ("eval nowhere", "not a run folder"),
         ("envs Pendolum-v1", "did you mean Pendulum-v1"),
     ],

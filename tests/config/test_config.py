@@ -90,11 +90,13 @@ def test_files_as_people_save_them(read, content):
         ("steps = ", "not valid TOML"),
         ("steps = 1".encode("utf-16"), "not UTF-8"),
         ("num_envs = 1\nnum-envs = 2", "twice"),
+        ("n_steps = 3", "did you mean horizon"),
+        ('algo = "a2c"', "is for a2c, not ppo"),
         ("format = 2", "has format 2"),
         ("env = 3", "env in .* must be text"),
         ("#" * 2**21, "larger than"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_files_are_explained(read, content, message):
     with pytest.raises(UsageError, match=message):
@@ -111,14 +113,14 @@ def test_a_written_recipe_is_complete_and_reads_back_the_same(read, algo):
         assert layer_config(file.algo, file.env, file=file, keywords={}) == config
 
 
-def test_an_option_that_toml_cannot_hold_is_asked_for_again(read):
-    config = PPOConfig(env_option={"reward": len})
+@pytest.mark.parametrize("value", [len, None, (1, 2), np.zeros(2)])
+def test_an_option_that_toml_cannot_hold_is_asked_for_again(read, value):
+    config = PPOConfig(env_option={"reward": value})
     file = read(Recipe(find_algorithm("ppo"), "Maze", config).to_toml())
     with pytest.raises(UsageError, match="env option reward"):
         layer_config("ppo", "Maze", file=file, keywords={})
-    assert (
-        layer_config("ppo", "Maze", file=file, keywords={"env_option": {"reward": len}}) == config
-    )
+    again = layer_config("ppo", "Maze", file=file, keywords={"env_option": config.env_option})
+    assert again.env_option["reward"] is value
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

@@ -11,6 +11,7 @@ from learners import (
     set_layer,
     spec_of,
     vector,
+    weights_of,
 )
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -121,3 +122,19 @@ def test_act_names_what_is_wrong(changes, message):
     obs = {"x": [[0]], "kind": [[1, 0]], "action_mask": [[1, 1]]} | changes
     with pytest.raises(UsageError, match=message):
         policy.act({key: value for key, value in obs.items() if value is not None})
+
+
+def test_both_goals_share_statistics_even_if_the_desired_one_never_varies():
+    spec = spec_of(discrete(2), achieved_goal=vector(1), desired_goal=vector(1))
+    inputs = Inputs(spec, normalize=True)
+    inputs.observe({"achieved_goal": np.array([[-1.0], [7]]), "desired_goal": np.full((2, 1), 3)})
+    prepared = inputs(dict.fromkeys(spec.fields, torch.tensor([[7.0]])))
+    assert [goal.item() for goal in prepared.values()] == pytest.approx([2**0.5] * 2)
+
+
+def test_an_encoder_factory_that_repeats_one_module_still_trains_the_actors():
+    module = torch.nn.Linear(3, 4)
+    before = weights_of(module)
+    rig = Rig("sac", spec_of(continuous(1)), encoder=lambda spec: module, critic_lr=0)
+    rig.update()
+    assert not torch.equal(weights_of(rig.policy.trunk.encoder), before)

@@ -39,7 +39,7 @@ def with_actions(space):
         ("dqn", "Pong-v5", {"steps": 1e9, "buffer_size": 1e9}, "a replay buffer .* needs .* GB"),
         ("dqn", Drift, {"steps": 1e12, "buffer_size": 1e12}, "buffer_size must be at most"),
         ("dqn", "CartPole-v1", {"her": "future"}, "her needs observations with an achieved_goal"),
-        ("dqn", Drift, {"her": "future", "goal_reward": lambda a, d: 0}, "to 2 rewards"),
+        ("dqn", Drift, {"her": "future", "goal_reward": lambda a, d: a.sum(0)}, "to 3 rewards"),
         ("dqn", Drift, {"goal_reward": print}, "only used by hindsight"),
         ("dqn", Shop, {"candidates": "good"}, "did you mean goods"),
         ("dqn", Shop, {"candidates": "state"}, "a row of features for each of the 4 actions"),
@@ -94,3 +94,18 @@ def test_a_damaged_checkpoint_is_named(train, damage):
         fastrl.load_policy(run.path)
     with pytest.raises(UsageError, match="no checkpoint at"):
         fastrl.load_policy(run.path, checkpoint="best")
+
+
+def test_a_non_finite_goal_reward_is_named(train):
+    def reward(achieved, desired):
+        return np.where(achieved.any(1), np.nan, 0)
+
+    with pytest.raises(TrainingError, match="the goal reward is nan"):
+        train("dqn", Drift, steps=50, learning_starts=20, her="future", goal_reward=reward)
+
+
+def test_weights_that_the_last_update_broke_are_not_saved(train, tmp_path):
+    reckless = {"optimizer": "sgd", "lr": 1e38, "weight_decay": 1e38}
+    with pytest.raises(TrainingError, match="weight non-finite"):
+        train("a2c", Drift, steps=1, out=tmp_path, **reckless)
+    assert not any((tmp_path / "checkpoints").iterdir())

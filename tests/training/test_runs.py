@@ -107,10 +107,38 @@ def test_the_ratio_of_updates_to_steps_ignores_the_number_of_envs(train, num_env
     assert (summary["env_steps"], summary["gradient_steps"]) == (96, 30)
 
 
-def test_evaluation_ends_in_an_env_without_a_time_limit(train, monkeypatch):
+def test_evaluation_ends_in_an_env_without_a_time_limit(train, monkeypatch, caplog):
     monkeypatch.setattr("fastrl.training.environments.FALLBACK_EPISODE_LIMIT", 50)
     run = train("a2c", partial(Scripted, None, reward=lambda _: 1), steps=1)
     assert run.summary["eval_return"] == 50
+    assert "--max-episode-steps" in caplog.text
+
+
+def test_an_env_that_allows_one_instance_trains_and_is_evaluated(train):
+    made = []
+
+    def make():
+        assert all(env.closed for env in made)
+        made.append(Scripted())
+        return made[-1]
+
+    run = train("a2c", make, num_envs=1, steps=5, eval_episodes=3)
+    assert fastrl.evaluate(run, env=make).returns == [6, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({}, "will not learn"), ({"tau": 0.005}, "--target-every none"), ({"momentum": 0.9}, "Adam")],
+)
+def test_settings_that_are_probably_mistakes_are_pointed_out(train, caplog, settings, message):
+    train("dqn", Drift, steps=1, **settings)
+    assert message in caplog.text
+
+
+def test_a_falling_learning_rate_leaves_some_for_the_last_burst(train):
+    burst = {"steps": 96, "learning_starts": 48, "train_every": 48}
+    run = train("dqn", Drift, lr=0.5, lr_schedule="linear", **burst)
+    assert float(rows_of(run)[-1]["train/lr"]) == 0.25
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
