@@ -62,13 +62,24 @@ void Scan(std::span<const double> nodes, std::span<double> masses, std::span<Slo
   while (nodes.back() == 0) nodes = nodes.first(nodes.size() - 1);
   double before[kWidestScan];
   std::exclusive_scan(nodes.begin(), nodes.end(), before, 0.0);
-  for (size_t remaining = nodes.size(); remaining > 1; remaining -= remaining / 2) {
-    const auto half = static_cast<Slot>(remaining / 2);
-    for (size_t i = 0; i < found.size(); ++i) {
-      found[i] += half & -static_cast<Slot>(before[found[i] + half] <= masses[i]);
+  // Binary searches without branches, several at a time to hide the latency of each.
+  constexpr size_t kSearches = 8;
+  for (size_t first = 0; first < masses.size(); first += kSearches) {
+    const size_t count = std::min(kSearches, masses.size() - first);
+    double mass[kSearches] = {};
+    size_t node[kSearches] = {};
+    std::copy_n(&masses[first], count, mass);
+    for (size_t left = nodes.size(); left > 1; left -= left / 2) {
+      for (size_t i = 0; i < kSearches; ++i) {
+        const size_t middle = node[i] + left / 2;
+        node[i] = before[middle] <= mass[i] ? middle : node[i];
+      }
+    }
+    for (size_t i = 0; i < count; ++i) {
+      found[first + i] = static_cast<Slot>(node[i]);
+      masses[first + i] -= before[node[i]];
     }
   }
-  for (size_t i = 0; i < found.size(); ++i) masses[i] -= before[found[i]];
 }
 
 }  // namespace
@@ -105,7 +116,6 @@ void SumTree::Update(std::span<const Slot> slots, std::span<const double> values
 }
 
 void SumTree::Find(std::span<double> masses, std::span<Slot> slots) const {
-  std::ranges::fill(slots, 0);
   // One running sum over a level that is no wider than the batch replaces all the levels above.
   size_t level = 0;
   while (levels_[level].size() > std::clamp(slots.size(), kFanout, kWidestScan)) ++level;

@@ -1,12 +1,8 @@
 """The buffer file. docs/buffers.md describes its layout."""
 
 import json
-import os
 import struct
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 MAGIC = b"FASTRLRB"
@@ -73,19 +69,3 @@ class ArchiveReader:
             raise ValueError("it is cut off")
         if stored != _CHECKSUM.pack(self._checksum):
             raise ValueError("it is damaged: a checksum does not match")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk, or else vanishes."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: there is no folder {path.parent}")
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

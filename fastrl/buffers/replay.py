@@ -13,12 +13,13 @@ from typing import Any, BinaryIO, ClassVar, Literal, Self
 import numpy as np
 
 from fastrl import _replay
-from fastrl.buffers.archive import ArchiveReader, ArchiveWriter, replacing
+from fastrl.buffers.archive import ArchiveReader, ArchiveWriter
 from fastrl.buffers.batch import Batch, draw_tensors
 from fastrl.buffers.convert import as_array, as_count, as_indices
 from fastrl.buffers.memory import require_memory
 from fastrl.buffers.schema import Schema
 from fastrl.buffers.settings import Settings, require_cpu
+from fastrl.files import written_whole
 from fastrl.spec import Array
 
 # The order in which native code takes a step.
@@ -167,7 +168,7 @@ class ReplayBuffer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole state, random stream included, without a second copy in memory."""
-        with replacing(Path(path)) as file:
+        with written_whole(Path(path)) as file:
             self._write(file)
 
     @classmethod

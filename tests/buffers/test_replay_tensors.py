@@ -18,7 +18,7 @@ def test_the_import_loads_no_other_package_than_numpy():
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert set(loaded.stdout.split()) - sys.stdlib_module_names == {"fastrl"}
+    assert set(loaded.stdout.split()) - sys.stdlib_module_names - {"numpy"} == {"fastrl"}
 
 
 def test_steps_may_be_tensors():
