@@ -36,15 +36,17 @@ class Background:
         self, stepper: Stepper, envs: Envs, snapshot: Snapshot, round_steps: int, total_steps: int
     ) -> None:
         self.stopwatch = Stopwatch()
-        self._stepper = stepper
         self._envs = envs
         self._snapshot = snapshot
         self._round_steps = round_steps
         self._total_steps = total_steps
         self._pacer = Pacer(envs.num_envs, envs.batch_size, round_steps)
-        self._thread = threading.Thread(target=self._run, name="fastrl-collector", daemon=True)
+        # Only the thread holds the stepper, so that no cycle keeps its buffers after the run.
+        self._thread = threading.Thread(
+            target=self._run, args=[stepper], name="fastrl-collector", daemon=True
+        )
 
-        self._changed = threading.Condition(threading.Lock())  # Guards the rest.
+        self._changed = threading.Condition()  # Guards the rest.
         self._rounds: deque[int] = deque()
         self._error: BaseException | None = None
         self._is_resting = self._has_ended = self._should_stop = False
@@ -91,22 +93,22 @@ class Background:
                 pass
         self.raise_error()
 
-    def _run(self) -> None:
+    def _run(self, stepper: Stepper) -> None:
         try:
             torch.set_num_threads(1)  # For this thread only; the learner keeps its own.
-            self._collect()
+            self._collect(stepper)
         except BaseException as error:
             self._error = error
         with self._changed:
             self._has_ended = True
             self._changed.notify_all()
 
-    def _collect(self) -> None:
-        pacer, stepper, lap = self._pacer, self._stepper, self.stopwatch.lap
+    def _collect(self, stepper: Stepper) -> None:
+        pacer, lap = self._pacer, self.stopwatch.lap
         announced = steps = 0
         self.stopwatch.skip()
         while steps < self._total_steps and not self._should_stop:
-            self._send()
+            self._send(stepper)
             if not pacer.can_receive:
                 self._rest()
                 continue
@@ -121,13 +123,13 @@ class Background:
                     self._changed.notify_all()
             lap("buffer")
 
-    def _send(self) -> None:
+    def _send(self, stepper: Stepper) -> None:
         snapshot = self._snapshot
         snapshot.catch_up()
         envs, numbers = self._pacer.release(snapshot.version)
         if not len(envs):
             return
-        action = self._stepper.act(envs, numbers)
+        action = stepper.act(envs, numbers)
         late = np.count_nonzero(numbers >= (snapshot.version + 1) * self._round_steps)
         with self._changed:
             self._sent += len(envs)
