@@ -10,21 +10,30 @@ Every array is [T, N] (time, then environments) or [T], and all have one shape:
 
 Results are float32 and carry no gradient. They are tensors if any array was a tensor, and NumPy
 arrays otherwise. Contiguous float32 numbers and bool flags are read in place; others are converted.
+If any array is on a GPU, all must be, and the kernel runs there, on torch's current stream.
 """
 
+import functools
 import sys
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from fastrl import _core
+from fastrl.cuda import find_gpu
 from fastrl.spec import Array
+
+if TYPE_CHECKING:
+    from fastrl.cuda.devices import Device
 
 __all__ = ["gae", "n_step_returns", "vtrace"]
 
-# A NumPy array, a CPU tensor or a list. A union would make callers narrow every result.
+# A NumPy array, a tensor or a list. A union would make callers narrow every result.
 Steps: TypeAlias = Any
+
+_find_gpu = functools.cache(find_gpu)  # Its checks take longer than a launch.
+_NO_NUMBERS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros(0, np.bool_)
 
 
 def gae(
@@ -105,6 +114,17 @@ def _convert_and_run(
     *settings: float,
 ) -> Any:
     """Calls a kernel, which checks shapes and settings, and answers in the kind it was given."""
+    arrays = numbers | {"terminated": terminated, "truncated": truncated}
+    if valid is not None:
+        arrays["valid"] = valid
+    tensors = _tensors_among(arrays.values())
+    if gpu := _gpu_of(tensors):
+        from fastrl.cuda.returns import estimate
+
+        # On no steps at all, the CPU's kernel only checks the settings.
+        kernel(*[_NO_NUMBERS] * len(numbers), _NO_FLAGS, _NO_FLAGS, None, *settings)
+        return estimate(gpu, kernel.__name__, arrays, settings)
+
     result = kernel(
         *[_as_float32(name, steps) for name, steps in numbers.items()],
         _as_flags("terminated", terminated),
@@ -112,7 +132,7 @@ def _convert_and_run(
         None if valid is None else _as_flags("valid", valid),
         *settings,
     )
-    if not any(map(_came_from_torch, (*numbers.values(), terminated, truncated, valid))):
+    if not tensors:
         return result
     to_tensor = sys.modules["torch"].from_numpy
     return tuple(map(to_tensor, result)) if isinstance(result, tuple) else to_tensor(result)
@@ -160,13 +180,22 @@ def _is_tensor(steps: Steps) -> bool:
     return isinstance(steps, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _came_from_torch(steps: Steps) -> bool:
-    return _is_tensor(steps[0] if isinstance(steps, list | tuple) and steps else steps)
+def _tensors_among(arrays: Iterable[Steps]) -> list[Any]:
+    """A list of tensors counts as its first."""
+    firsts = (steps[0] if isinstance(steps, list | tuple) and steps else steps for steps in arrays)
+    return [first for first in firsts if _is_tensor(first)]
+
+
+def _gpu_of(tensors: list[Any]) -> "Device | None":
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return _find_gpu(tensor.device)
+    return None
 
 
 def _tensor_to_array(name: str, tensor: Any) -> Array:
     if not tensor.is_cpu:
-        raise ValueError(f"{name} is on {tensor.device}; expected a CPU tensor, so call .cpu()")
+        raise ValueError(f"{name} is on {tensor.device}; expected a CPU or CUDA tensor")
     if tensor.is_floating_point() and tensor.itemsize < 4:
         tensor = tensor.float()  # NumPy has no bfloat16.
     try:
@@ -182,7 +211,7 @@ def _other_to_array(name: str, steps: Steps) -> Array:
         steps = [_tensor_to_array(name, row) if _is_tensor(row) else row for row in steps]
     elif not hasattr(steps, "__len__") or isinstance(steps, str | dict):
         kind = type(steps).__name__
-        raise TypeError(f"{name} has type {kind}; expected an array, a CPU tensor or a list")
+        raise TypeError(f"{name} has type {kind}; expected an array, a tensor or a list")
     try:
         return np.asarray(steps)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -1,0 +1,131 @@
+"""Where kernels run: on a GPU, or thread by thread on the host.
+
+All that differs between the two is here, so tests without a GPU cover the rest of the package.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fastrl import _cuda
+from fastrl.errors import UsageError
+
+Wait: TypeAlias = Callable[[], None]
+
+
+class Device(Protocol):
+    place: torch.device  # Of the tensors that its kernels take.
+
+    def launch(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        """Calls a function of fastrl._cuda with a queue, and these arguments after it."""
+
+    def pinned(self, nbytes: int) -> Tensor:
+        """Bytes on the host, to and from which copies need not block."""
+
+    def mark(self) -> Wait:
+        """Gives a function that waits for what has been queued up to now."""
+
+    def is_capturing(self) -> bool: ...
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Records what `work` launches, without running it. Gives a function that replays that."""
+
+
+class Gpu:
+    """Queues everything on torch's current stream, which is looked up at every call."""
+
+    def __init__(self, index: int) -> None:
+        self.place = torch.device("cuda", index)
+        torch.cuda.init()
+        with torch.cuda.device(self.place):
+            reason = _cuda.load_kernels()
+        if reason:
+            raise UsageError(
+                f"fastrl's kernels, built with CUDA {_cuda.TOOLKIT}, cannot run on "
+                f"{torch.cuda.get_device_name(index)}: {reason}. Update the driver, or reinstall "
+                "with a toolkit that suits it and CUDAARCHS=native"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_gpu, (self.place.index,)
+
+    def launch(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        with torch.cuda.device(self.place):
+            kernel(_cuda.Stream(torch.cuda.current_stream(self.place).cuda_stream), *arguments)
+
+    def pinned(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def mark(self) -> Wait:
+        return torch.cuda.current_stream(self.place).record_event().synchronize
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self.place):
+            return torch.cuda.is_current_stream_capturing()
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.place), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            work()
+        return graph.replay
+
+
+def open_gpu(index: int | None) -> Gpu:
+    """That GPU, or torch's current one. `fastrl.cuda.missing()` must be empty."""
+    count = torch.cuda.device_count()
+    if index is not None and index >= count:
+        raise UsageError(f"device is 'cuda:{index}', but torch sees {count} GPUs, numbered from 0")
+    return _open_once(torch.cuda.current_device() if index is None else index)
+
+
+_open_once = functools.cache(Gpu)
+
+
+class Emulator:
+    """Runs the kernels over CPU tensors, for tests. Pass it as a buffer's `device=`.
+
+    Each launch runs its threads in another order, which follows from `seed`. Like a CUDA graph,
+    `capture` keeps the launches' addresses, so their tensors must stay alive. Unlike one, it does
+    not see torch's own operations, which run at once: capture what comes before and after apart.
+    """
+
+    place = torch.device("cpu")
+
+    def __init__(self, seed: int = 0) -> None:
+        self._seed = seed
+        self._queue = _cuda.Emulator(seed)
+        self._recorded: list[Callable[[], None]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Emulator, (self._seed,)
+
+    def launch(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        if self._recorded is None:
+            kernel(self._queue, *arguments)
+        else:
+            self._recorded.append(functools.partial(kernel, self._queue, *arguments))
+
+    def pinned(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+    def mark(self) -> Wait:
+        return lambda: None
+
+    def is_capturing(self) -> bool:
+        return self._recorded is not None
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        launches = self._recorded = []
+        try:
+            work()
+        finally:
+            self._recorded = None
+
+        def replay() -> None:
+            for launch in launches:
+                launch()
+
+        return replay
