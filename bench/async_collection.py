@@ -90,7 +90,7 @@ def main() -> None:
     tiny = parser.parse_args().tiny
     rounds = 1 if tiny else 3
     small = {"compile": "off", "num_envs": 2, "horizon": 8, "epochs": 1, "steps": 32}
-    uneven = {"num_envs": 8, "horizon": 64, "epochs": 4, "steps": 3000}
+    uneven = {"num_envs": 8, "horizon": 64, "epochs": 4, "steps": 2000}
 
     print_conditions("torch", "envpool", "gymnasium")
     print_table(
@@ -99,7 +99,7 @@ def main() -> None:
     )
     print_table(
         ["HalfCheetah-v5", "Steps/s", "Of EnvPool alone"],
-        mujoco_rows(rounds, small if tiny else {"steps": 81_000}),
+        mujoco_rows(rounds, small if tiny else {}),
     )
 
 
