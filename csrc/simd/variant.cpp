@@ -7,10 +7,11 @@
 #include "dense/kernels.h"
 #include "dense/product_kernels.h"
 #include "returns/kernels.h"
+#include "stats/kernels.h"
 
 namespace fastrl::FASTRL_VARIANT {
 
-extern constinit const Variant kVariant{FASTRL_VARIANT_NAME, Gae,     Vtrace,
-                                        NStepReturns,        Forward, Multiply};
+extern constinit const Variant kVariant{
+    FASTRL_VARIANT_NAME, Gae, Vtrace, NStepReturns, Forward, Multiply, MergeMoments};
 
 }  // namespace fastrl::FASTRL_VARIANT

@@ -4,6 +4,7 @@
 #include "dense/network.h"
 #include "dense/product.h"
 #include "returns/rollout.h"
+#include "stats/moments.h"
 
 namespace fastrl {
 
@@ -16,6 +17,8 @@ struct Variant {
   void (*forward)(Network network, const float* inputs, size_t rows, float* outputs,
                   float* scratch);
   void (*multiply)(const Product& product, size_t part, size_t parts);
+  void (*merge_moments)(Moments moments, const double* values, size_t rows, size_t columns,
+                        double* scratch);
 };
 
 }  // namespace fastrl

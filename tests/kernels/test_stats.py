@@ -44,12 +44,13 @@ def test_every_float16_is_read_exactly():
     assert first_out_of_range(halves[None], exact, exact) == -1
 
 
+@pytest.mark.usefixtures("each_variant")
 def test_moments_of_batches_are_those_of_their_valid_rows(numeric_dtype):
     rng = np.random.default_rng(0)
-    values = rng.integers(-3, 100, (60, 3, 3)).clip(0).astype(numeric_dtype)
-    valid = rng.random(60) < 0.7
+    values = rng.integers(-3, 100, (200, 3, 3)).clip(0).astype(numeric_dtype)
+    valid = rng.random(200) < 0.7
     moments = np.zeros((3, 9))
-    for rows in np.split(np.arange(60), [0, 1, 9, 40]):
+    for rows in np.split(np.arange(200), [0, 1, 9, 40]):
         update_moments(moments, values[rows], valid[rows])
     kept = values[valid].reshape(-1, 9).astype(np.float64)
     assert_allclose(moments, [[len(kept)] * 9, kept.mean(0), kept.var(0)], rtol=1e-12)
