@@ -19,3 +19,4 @@ find_package(pybind11 CONFIG REQUIRED)
 
 include(csrc/core.cmake)
 include(csrc/replay.cmake)
+include(csrc/cuda.cmake)

@@ -8,6 +8,7 @@ pybind11_add_module(_replay NO_EXTRAS
   csrc/replay/episode_index.cpp
   csrc/replay/frame_pool.cpp
   csrc/replay/hindsight.cpp
+  csrc/replay/mirror.cpp
   csrc/replay/observation_store.cpp
   csrc/replay/pages.cpp
   csrc/replay/power.cpp

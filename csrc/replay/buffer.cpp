@@ -27,6 +27,7 @@ Buffer::Buffer(const BufferConfig& config)
       just_ended_(config.num_envs) {
   if (config.priorities) priorities_.emplace(*config.priorities, config.capacity);
   if (config.hindsight) hindsight_.emplace(*config.hindsight, config.layout, config.num_envs);
+  if (config.mirrored) mirror_.emplace(config.num_envs);
 }
 
 size_t Buffer::touched_bytes() const {
@@ -114,6 +115,22 @@ void Buffer::Load(const Reader& read) {
   ring_.Load(read);
   if (priorities_) priorities_->Load(ring_, read);
   if (hindsight_) hindsight_->Rebuild(ring_);
+  if (mirror_) mirror_->Note(ring_);
+}
+
+Mirror& Buffer::mirror() {
+  if (!mirror_) Refuse("this buffer has no mirror");
+  return *mirror_;
+}
+
+void Buffer::SaveSampler(const Writer& write) const {
+  write(&random_, sizeof random_);
+  if (priorities_) priorities_->Save(ring_, write);
+}
+
+void Buffer::LoadSampler(const Reader& read) {
+  read(&random_, sizeof random_);
+  if (priorities_) priorities_->Load(ring_, read);
 }
 
 void Buffer::RequireKnownEnvs(std::span<const int64_t> envs) const {
@@ -127,7 +144,11 @@ void Buffer::RequireKnownEnvs(std::span<const int64_t> envs) const {
 }
 
 void Buffer::AdmitChanges() {
-  if (priorities_) priorities_->Admit(ring_);
+  if (mirror_) {
+    mirror_->Note(ring_);
+  } else if (priorities_) {
+    priorities_->Admit(ring_);
+  }
   ring_.ForgetChanges();
 }
 

@@ -8,6 +8,7 @@
 
 #include "replay/hindsight.h"
 #include "replay/layout.h"
+#include "replay/mirror.h"
 #include "replay/priorities.h"
 #include "replay/random.h"
 #include "replay/stream.h"
@@ -27,6 +28,7 @@ struct BufferConfig {
   size_t memory_limit;  // In bytes.
   std::optional<PriorityConfig> priorities;
   std::optional<HindsightConfig> hindsight;
+  bool mirrored = false;  // A device keeps a copy, draws the samples and owns the priorities.
 };
 
 // A replay buffer: uniform or prioritized, with or without hindsight goals.
@@ -55,6 +57,14 @@ class Buffer {
   void Save(const Writer& write) const;
   void Load(const Reader& read);  // Into a new buffer, which must be discarded if this throws.
 
+  const TransitionRing& ring() const { return ring_; }
+  Mirror& mirror();  // Of a mirrored buffer.
+
+  // The state that a mirror's device owns: the random stream, then any priorities, as files have
+  // them. The device takes it after construction or Load, and gives it back before Save.
+  void SaveSampler(const Writer& write) const;
+  void LoadSampler(const Reader& read);
+
  private:
   void RequireKnownEnvs(std::span<const int64_t> envs) const;
   void AdmitChanges();
@@ -68,6 +78,7 @@ class Buffer {
   std::vector<uint8_t> just_ended_;  // Per environment: its latest row ended an episode.
   std::optional<Priorities> priorities_;
   std::optional<Hindsight> hindsight_;
+  std::optional<Mirror> mirror_;
   std::vector<Slot> drawn_;  // Scratch.
 };
 

@@ -22,6 +22,8 @@ class FramePool {
   FramePool(size_t frame_bytes, size_t max_frames);
 
   size_t frame_bytes() const { return frame_bytes_; }
+  size_t size() const { return holders_.size(); }  // Free frames included.
+  uint32_t holders(FrameId frame) const { return holders_[frame]; }
   size_t touched_bytes() const { return holders_.size() * (frame_bytes_ + sizeof(uint32_t)); }
 
   std::byte* data(FrameId frame) const {

@@ -11,6 +11,19 @@ namespace fastrl::replay {
 using Slot = uint32_t;
 inline constexpr Slot kNoSlot = UINT32_MAX;
 
+// The start of a stored transition. The frame ids of obs and next_obs follow, then the bytes of
+// the other fields. Files hold rows as they are, so this layout is part of the format.
+struct Row {
+  Slot next;  // The same episode's following step, or kNoSlot.
+  uint32_t env;
+  float reward;
+  uint8_t terminated;
+  uint8_t closes_episode;  // By termination, a time limit or a cut.
+  uint8_t pending;         // Its n-step window still waits for steps.
+  uint8_t unused;
+};
+static_assert(sizeof(Row) == 16);
+
 // One key of an observation: `depth` frames, oldest first. A key that is no stack has depth 1.
 struct ObservationKey {
   size_t frame_bytes;
@@ -53,6 +66,27 @@ struct Samples {
   float* discount;
   float* weight;
   int64_t* id;
+};
+
+// The rest is what a Mirror and the device that it feeds agree on.
+inline constexpr size_t kRowTable = 0;
+
+// Where the bytes of one array of a batch are stored.
+struct FieldPlace {
+  size_t table;  // That of its frames, or kRowTable if it lies within the row.
+  bool from_window_end;
+  size_t frame_ids_offset;  // Within the row.
+  size_t depth;
+  size_t offset;  // Within each frame, or within the row.
+  size_t bytes;
+};
+
+// The part of a packet that is for one table: `count` int64 indices, and as many items.
+struct Section {
+  size_t table;
+  size_t count;
+  size_t indices_offset;
+  size_t items_offset;
 };
 
 }  // namespace fastrl::replay

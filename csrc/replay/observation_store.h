@@ -24,10 +24,31 @@ class ObservationStore {
     size_t row;
   };
 
+  struct Part {
+    size_t key;
+    size_t offset;  // Within a frame.
+    size_t bytes;
+  };
+
+  // The keys of one depth.
+  struct Stack {
+    size_t depth;
+    size_t first_id;  // Where its frame ids start within a stored observation.
+    std::vector<Part> parts;
+    FramePool pool;
+
+    const std::byte* Locate(Source source, const Part& part, size_t position) const {
+      return source.columns[part.key] + (source.row * depth + position) * part.bytes;
+    }
+    bool Holds(FrameId frame, Source source, size_t position) const;
+    FrameId Insert(Source source, size_t position);
+  };
+
   // At most `max_observations` will be held at once.
   ObservationStore(std::span<const ObservationKey> keys, size_t max_observations);
 
   size_t width() const { return width_; }
+  std::span<const Stack> stacks() const { return stacks_; }
   size_t touched_bytes() const;
 
   // After this, storing `count` observations cannot fail.
@@ -53,26 +74,6 @@ class ObservationStore {
   void FreeUnclaimed();
 
  private:
-  struct Part {
-    size_t key;
-    size_t offset;  // Within a frame.
-    size_t bytes;
-  };
-
-  // The keys of one depth.
-  struct Stack {
-    size_t depth;
-    size_t first_id;  // Where its frame ids start within a stored observation.
-    std::vector<Part> parts;
-    FramePool pool;
-
-    const std::byte* Locate(Source source, const Part& part, size_t position) const {
-      return source.columns[part.key] + (source.row * depth + position) * part.bytes;
-    }
-    bool Holds(FrameId frame, Source source, size_t position) const;
-    FrameId Insert(Source source, size_t position);
-  };
-
   std::vector<Stack> stacks_;
   size_t width_ = 0;
 };

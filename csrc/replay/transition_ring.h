@@ -12,19 +12,6 @@
 
 namespace fastrl::replay {
 
-// The start of a stored transition. The frame ids of obs and next_obs follow, then the bytes of
-// the other fields. Files hold rows as they are, so this layout is part of the format.
-struct Row {
-  Slot next;  // The same episode's following step, or kNoSlot.
-  uint32_t env;
-  float reward;
-  uint8_t terminated;
-  uint8_t closes_episode;  // By termination, a time limit or a cut.
-  uint8_t pending;         // Its n-step window still waits for steps.
-  uint8_t unused;
-};
-static_assert(sizeof(Row) == 16);
-
 // The newest transitions of all environments, in order of arrival.
 //
 // Each row links to the next step of its episode. Links point only to newer rows, which are

@@ -25,7 +25,7 @@ class Batch:
     next_extras: dict[str, Any] = field(default_factory=dict)  # From its end.
 
 
-def _convert(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+def map_arrays(batch: Batch, function: Callable[[Any], Any]) -> Batch:
     def convert(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: function(part) for key, part in value.items()}
@@ -34,16 +34,22 @@ def _convert(batch: Batch, function: Callable[[Any], Any]) -> Batch:
     return Batch(*(convert(getattr(batch, attribute.name)) for attribute in fields(Batch)))
 
 
+def as_torch_device(to: Any) -> Any:
+    import torch
+
+    try:
+        return torch.empty(0, device=to).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"to={to!r} is not a torch device of this machine: {error}") from None
+
+
 def draw_tensors(draw: Callable[[Batch | None], Batch], out: Batch | None, to: Any) -> Batch:
     """Has `draw` fill NumPy arrays, and delivers them in the tensors of `out` or on device `to`."""
     import torch
 
-    try:
-        device = None if to is None else torch.empty(0, device=to).device
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(f"to={to!r} is not a torch device of this machine: {error}") from None
+    device = None if to is None else as_torch_device(to)
     if out is None:
-        return _convert(draw(None), lambda array: torch.from_numpy(array).to(device))
+        return map_arrays(draw(None), lambda array: torch.from_numpy(array).to(device))
 
     staged: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -59,7 +65,7 @@ def draw_tensors(draw: Callable[[Batch | None], Batch], out: Batch | None, to: A
         staged.append((tensor.detach(), torch.empty(tensor.shape, dtype=tensor.dtype)))
         return staged[-1][1].numpy()
 
-    draw(_convert(out, on_host))
+    draw(map_arrays(out, on_host))
     for tensor, filled in staged:
         tensor.copy_(filled)
     return out

@@ -82,11 +82,12 @@ def as_reals(name: str, value: Any) -> Array:
     return as_plain(array, _FLOAT64)
 
 
-def require_one_each(name: str, values: Array, indices_name: str, indices: Array) -> None:
+def require_one_each(name: str, values: Any, indices_name: str, indices: Any) -> None:
     """Accepts the shape of `indices` or their flat length, also with a last axis of 1."""
     if values.shape == indices.shape:
         return
-    if values.shape not in ((*indices.shape, 1), (indices.size,), (indices.size, 1)):
+    shape, size = tuple(indices.shape), math.prod(indices.shape)
+    if values.shape not in ((*shape, 1), (size,), (size, 1)):
         raise ValueError(
-            f"{name} has shape {values.shape}; expected {indices.shape}, like {indices_name}"
+            f"{name} has shape {tuple(values.shape)}; expected {shape}, like {indices_name}"
         )

@@ -17,6 +17,7 @@ from fastrl.buffers.fields import FieldDict
 from fastrl.buffers.replay import ReplayBuffer
 from fastrl.buffers.schema import Schema, fields_of
 from fastrl.buffers.settings import ReplayOptions
+from fastrl.cuda import is_cpu
 from fastrl.spec import Array
 
 GoalFunction = Callable[[Array, Array], Any]  # achieved [M, ...], desired [M, ...] -> [M]
@@ -60,6 +61,11 @@ class HindsightReplayBuffer(ReplayBuffer):
             raise ValueError(f"strategy is {strategy!r}; expected one of {_STRATEGIES}")
         if achieved_key == desired_key:
             raise ValueError(f"achieved_key and desired_key are both {desired_key!r}")
+        if not is_cpu(options.get("device", "cpu")):
+            raise ValueError(
+                f"device is {options['device']!r}, but hindsight rewards come from a NumPy "
+                "function, so this buffer stays on the CPU; use sample(to=...) to receive tensors"
+            )
         self._reward_fn = reward_fn
         self._terminated_fn = terminated_fn
         self._strategy = strategy
@@ -75,10 +81,11 @@ class HindsightReplayBuffer(ReplayBuffer):
         *,
         reward_fn: GoalFunction | None = None,
         terminated_fn: GoalFunction | None = None,
+        device: Any = "cpu",
     ) -> Self:
         """Restores what `save` wrote. A file holds no code, so give the functions again."""
         _require_function("reward_fn", reward_fn)
-        return cls._load(path, reward_fn=reward_fn, terminated_fn=terminated_fn)
+        return cls._load(path, reward_fn=reward_fn, terminated_fn=terminated_fn, device=device)
 
     def _own_settings(self) -> dict[str, Any]:
         return {

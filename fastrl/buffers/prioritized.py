@@ -1,12 +1,15 @@
 """Prioritized experience replay (Schaul et al. 2016), in its proportional form."""
 
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from fastrl.buffers.batch import Batch
 from fastrl.buffers.convert import as_indices, as_number, as_reals, require_one_each
 from fastrl.buffers.replay import ReplayBuffer
 from fastrl.buffers.schema import Schema
 from fastrl.buffers.settings import ReplayOptions
+
+if TYPE_CHECKING:
+    import torch
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -34,7 +37,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self,
         batch_size: int,
         *,
-        beta: float = 0.4,
+        beta: "float | torch.Tensor" = 0.4,
         batches: int | None = None,
         out: Batch | None = None,
         to: Any = None,
@@ -43,16 +46,23 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
         `weight` is `probability ** -beta`, divided by the largest in its batch. The other keywords
         are those of `ReplayBuffer.sample`.
+
+        On a GPU, a CUDA graph can capture this call with `out=`, and `update_priorities`. A float
+        `beta` is then fixed. A float32 tensor on that GPU is read anew by every replay.
         """
-        return self._sample(batch_size, batches, as_number("beta", beta, 1), out, to)
+        if self._gpu is None or not hasattr(beta, "detach"):
+            beta = as_number("beta", beta, 1)
+        return self._sample(batch_size, batches, beta, out, to)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Sets a priority for each of a batch's `id`s, usually its absolute TD error.
 
         Of duplicate ids the last wins, and one that has been overwritten since is ignored.
+        On a GPU, a call with a bad value writes nothing, and `check` or a later `add` raises.
         """
-        ids, priorities = as_indices("ids", ids), as_reals("priorities", priorities)
-        require_one_each("priorities", priorities, "ids", ids)
+        if self._gpu is None:
+            ids, priorities = as_indices("ids", ids), as_reals("priorities", priorities)
+            require_one_each("priorities", priorities, "ids", ids)
         if self._native is None:
             raise ValueError("cannot update priorities: the buffer is empty")
         self._native.update_priorities(ids, priorities)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -18,9 +18,13 @@ from fastrl.buffers.batch import Batch, draw_tensors
 from fastrl.buffers.convert import as_array, as_count, as_indices
 from fastrl.buffers.memory import require_memory
 from fastrl.buffers.schema import Schema
-from fastrl.buffers.settings import Settings, require_cpu
+from fastrl.buffers.settings import Settings
+from fastrl.cuda import find_gpu
 from fastrl.files import written_whole
 from fastrl.spec import Array
+
+if TYPE_CHECKING:
+    from fastrl.buffers.on_device import DeviceBuffer
 
 # The order in which native code takes a step.
 _STEP = ("obs", "next_obs", "action", "extras", "next_extras", "reward")
@@ -40,7 +44,8 @@ class ReplayBuffer:
             vector envs and EnvPool only reset.
         schema: `(shape, dtype)` or a space for "obs" and "action", and dicts of them for "extras"
             and "next_extras". Without it, the first `add` decides.
-        device: Where the data is stored, which can only be the CPU.
+        device: Where the data is stored: "cpu", or a CUDA device, on which samples arrive too.
+            docs/gpu.md says what differs there, and how to capture calls in a CUDA graph.
     """
 
     _KIND: ClassVar[str] = "ReplayBuffer"  # As files name it.
@@ -59,7 +64,7 @@ class ReplayBuffer:
         device: Any = "cpu",
         seed: int | None = None,
     ) -> None:
-        require_cpu(device)
+        self._gpu = find_gpu(device)
         self._settings = Settings.checked(
             capacity, num_envs, n_step, gamma, frame_stack, autoreset, seed
         )
@@ -166,15 +171,26 @@ class ReplayBuffer:
         """
         return self._sample(batch_size, batches, 0.0, out, to)
 
+    def check(self) -> None:
+        """Waits for the GPU, and raises the first error that it met since the last was raised.
+
+        Such errors are those that a buffer on the CPU raises at once, so there this does nothing.
+        """
+        if self._native and not isinstance(self._native, _replay.Buffer):
+            self._native.check()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole state, random stream included, without a second copy in memory."""
         with written_whole(Path(path)) as file:
             self._write(file)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Restores what `save` wrote. Nothing is unpickled, and a bad file is a ValueError."""
-        return cls._load(path)
+    def load(cls, path: str | os.PathLike[str], *, device: Any = "cpu") -> Self:
+        """Restores what `save` wrote on any device. Nothing is unpickled.
+
+        A bad file is a ValueError.
+        """
+        return cls._load(path, device=device)
 
     def __getstate__(self) -> tuple[dict[str, Any], bytes]:
         file = io.BytesIO()
@@ -194,11 +210,12 @@ class ReplayBuffer:
         """What a subclass asks of the native buffer."""
         return {}
 
-    def _allocate(self, schema: Schema) -> _replay.Buffer:
+    def _allocate(self, schema: Schema) -> "_replay.Buffer | DeviceBuffer":
         settings = self._settings
         depths = schema.stack_depths(settings.frame_stack)
         each = schema.transition_bytes(depths) + self._INDEX_BYTES
-        return _replay.Buffer(
+        options = self._native_options(schema)
+        native = _replay.Buffer(
             schema.arguments(),
             depths,
             Batch,
@@ -212,8 +229,14 @@ class ReplayBuffer:
                 settings.capacity * each,
                 f"a replay buffer of capacity {settings.capacity:,}, at {each:,} bytes each,",
             ),
-            **self._native_options(schema),
+            mirrored=self._gpu is not None,
+            **options,
         )
+        if self._gpu is None:
+            return native
+        from fastrl.buffers.on_device import DeviceBuffer  # It imports torch.
+
+        return DeviceBuffer(native, self._gpu, schema, settings, options.get("priorities"))
 
     def _add_first(self, env_ids: Array | None, *step: Any) -> bool:
         """Settles the schema, unless the step is refused or another thread was quicker."""
@@ -226,7 +249,7 @@ class ReplayBuffer:
         return saw_reset_row
 
     def _sample(
-        self, batch_size: int, batches: int | None, beta: float, out: Batch | None, to: Any
+        self, batch_size: int, batches: int | None, beta: Any, out: Batch | None, to: Any
     ) -> Batch:
         batch_size = as_count("batch_size", batch_size)
         if batches is not None:
@@ -235,6 +258,8 @@ class ReplayBuffer:
             raise ValueError("cannot sample: the buffer is empty")
         if out is not None and not isinstance(out, Batch):
             raise TypeError(f"out is a {type(out).__name__}; expected a Batch")
+        if not isinstance(self._native, _replay.Buffer):
+            return self._native.sample(batch_size, batches, beta, out, to)
         if to is None and (out is None or not hasattr(out.id, "detach")):
             return self._draw(self._native, batch_size, batches, beta, out)
         return draw_tensors(partial(self._draw, self._native, batch_size, batches, beta), out, to)

@@ -68,14 +68,6 @@ class Settings:
             )
 
 
-def require_cpu(device: Any) -> None:
-    if str(device) not in ("cpu", "cpu:0"):
-        raise ValueError(
-            f"device is {device!r}, but buffers are stored on the CPU only for now; "
-            "use sample(to=...) to receive tensors on another device"
-        )
-
-
 def _as_frame_stack(frame_stack: Any) -> int | dict[str, int] | None:
     if not isinstance(frame_stack, Mapping):
         return None if frame_stack is None else as_count("frame_stack", frame_stack)

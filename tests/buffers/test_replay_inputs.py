@@ -168,7 +168,7 @@ def test_a_step_of_no_environments_adds_nothing():
         {"frame_stack": 0},
         {"autoreset": "same_step"},
         {"seed": -1},
-        {"device": "cuda"},
+        {"device": "tpu"},
         {"schema": {"obs": (3, "f4")}},
         {"schema": {"obs": (-3, "f4"), "action": (1, "f4")}},
     ],

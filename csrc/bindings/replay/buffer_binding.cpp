@@ -183,6 +183,54 @@ class BoundBuffer {
     });
   }
 
+  void SaveSampler(const py::function& write) {
+    exclusive_([&] {
+      buffer_->SaveSampler([&](const void* data, size_t bytes) { Lend(write, data, bytes, true); });
+    });
+  }
+
+  void LoadSampler(const py::function& read_into) {
+    exclusive_([&] {
+      buffer_->LoadSampler([&](void* data, size_t bytes) { Lend(read_into, data, bytes, false); });
+    });
+  }
+
+  // This and the next two give structs as tuples of their members.
+  py::list MirrorTables() {
+    py::list tables;
+    for (const auto& table : exclusive_([&] { return Mirror::TablesOf(buffer_->ring()); })) {
+      tables.append(py::make_tuple(table.item_bytes, table.depth, table.used));
+    }
+    return tables;
+  }
+
+  py::list MirrorPlaces() {
+    py::list places;
+    for (const auto& place : exclusive_([&] { return Mirror::PlacesOf(buffer_->ring()); })) {
+      places.append(py::make_tuple(place.table, place.from_window_end, place.frame_ids_offset,
+                                   place.depth, place.offset, place.bytes));
+    }
+    return places;
+  }
+
+  // Returns the sections, the `first` of the following packet, and the transitions ever added.
+  py::tuple PackChanges(size_t first, py::array_t<uint8_t, py::array::c_style> room) {
+    const auto bytes = std::as_writable_bytes(std::span(room.mutable_data(), room.size()));
+    const auto [packet, added] = exclusive_([&] {
+      const TransitionRing& ring = buffer_->ring();
+      return std::pair(buffer_->mirror().Pack(ring, first, bytes), ring.added());
+    });
+    py::list sections;
+    for (const auto [table, count, indices_offset, items_offset] : packet.sections) {
+      sections.append(py::make_tuple(table, count, indices_offset, items_offset));
+    }
+    return py::make_tuple(sections, packet.next, added);
+  }
+
+  void ForgetChanges() {
+    exclusive_([&] { buffer_->mirror().Forget(); });
+  }
+
  private:
   template <typename Byte>
   Columns<Byte> ColumnsOf(const Arrays& arrays) const {
@@ -225,7 +273,7 @@ std::unique_ptr<BoundBuffer> MakeBuffer(
     const py::dict& descriptions, const std::vector<uint32_t>& depths, py::object batch_type,
     uint32_t capacity, uint32_t num_envs, uint32_t n_step, double gamma, bool drops_reset_rows,
     uint64_t seed, size_t memory_limit, std::optional<std::pair<float, float>> priorities,
-    std::optional<std::tuple<size_t, size_t, std::string, double>> hindsight) {
+    std::optional<std::tuple<size_t, size_t, std::string, double>> hindsight, bool mirrored) {
   auto arguments = ParseArguments(descriptions);
   BufferConfig config{CheckedLayout(arguments, depths),
                       capacity,
@@ -237,6 +285,7 @@ std::unique_ptr<BoundBuffer> MakeBuffer(
                       memory_limit,
                       {},
                       {}};
+  config.mirrored = mirrored;
   if (priorities) config.priorities = {priorities->first, priorities->second};
   if (hindsight) {
     const auto& [achieved_key, desired_key, strategy, probability] = *hindsight;
@@ -253,7 +302,7 @@ void BindBuffer(py::module_& module) {
   py::class_<BoundBuffer>(module, "Buffer")
       .def(py::init(&MakeBuffer), "arguments"_a, "depths"_a, "batch_type"_a, "capacity"_a,
            "num_envs"_a, "n_step"_a, "gamma"_a, "drops_reset_rows"_a, "seed"_a, "memory_limit"_a,
-           "priorities"_a = py::none(), "hindsight"_a = py::none())
+           "priorities"_a = py::none(), "hindsight"_a = py::none(), "mirrored"_a = false)
       .def("size", &BoundBuffer::Count<&Buffer::size>)
       .def("num_drawable", &BoundBuffer::Count<&Buffer::num_drawable>)
       .def("touched_bytes", &BoundBuffer::Count<&Buffer::touched_bytes>)
@@ -262,7 +311,13 @@ void BindBuffer(py::module_& module) {
       .def("sample", &BoundBuffer::Sample)
       .def("update_priorities", &BoundBuffer::UpdatePriorities)
       .def("save", &BoundBuffer::Save)
-      .def("load", &BoundBuffer::Load);
+      .def("load", &BoundBuffer::Load)
+      .def("save_sampler", &BoundBuffer::SaveSampler)
+      .def("load_sampler", &BoundBuffer::LoadSampler)
+      .def("mirror_tables", &BoundBuffer::MirrorTables)
+      .def("mirror_places", &BoundBuffer::MirrorPlaces)
+      .def("pack_changes", &BoundBuffer::PackChanges, "first"_a, "room"_a.noconvert())
+      .def("forget_changes", &BoundBuffer::ForgetChanges);
 }
 
 }  // namespace fastrl::replay
