@@ -19,6 +19,9 @@ _COMMANDS: dict[str, Callable[[list[str]], None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit code: 2 for a user's mistake, 1 for a failed run, 130 for Ctrl-C."""
+    # Torch's idle threads spin for milliseconds by default. Where runs share cores, each then
+    # waits for threads that the others keep off them, and all slow down many times over.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if name in ("-h", "--help"):
