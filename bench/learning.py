@@ -26,6 +26,7 @@ class Row(NamedTuple):
 
 
 ASYNC = (("collect", "async"),)
+BF16 = (("precision", "bf16"),)
 ROWS = [
     *(Row(algo, "CartPole-v1", 475) for algo in ("ppo", "a2c", "dqn")),
     *(Row(algo, "Acrobot-v1", -90) for algo in ("ppo", "dqn")),
@@ -36,6 +37,8 @@ ROWS = [
     Row("ddpg", "FetchReach-v4", None, (("her", None),)),
     *(Row(algo, "Pendulum-v1", -200, ASYNC) for algo in ("ppo", "sac")),
     Row("ppo", "LunarLander-v3", 240, ASYNC),
+    Row("ppo", "Pendulum-v1", -200, BF16),
+    Row("ppo", "LunarLander-v3", 240, BF16),
 ]
 
 

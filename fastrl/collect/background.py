@@ -15,6 +15,7 @@ from fastrl.envs import Envs, Step
 from fastrl.spec import Array
 
 _STOPPING_SECONDS = 1.0  # A thread that takes longer is stuck in a step, and ends with it.
+_LIVENESS_SECONDS = 0.5
 
 
 class Stepper(Protocol):
@@ -142,6 +143,10 @@ class Background:
         with self._changed:
             self._is_resting = True
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._should_stop or not self._snapshot.is_current)
+            while not self._changed.wait_for(self._has_news, _LIVENESS_SECONDS):
+                self._envs.require_alive()
             self._is_resting = False
         self.stopwatch.skip()
+
+    def _has_news(self) -> bool:
+        return self._should_stop or not self._snapshot.is_current

@@ -52,6 +52,10 @@ def load_update(file: Path, inputs: list[Tensor]) -> Callable[[], Any] | None:
         return None
 
 
+def is_native(update: Callable[[], Any]) -> bool:
+    return isinstance(update, _LibraryUpdate)
+
+
 class _LibraryUpdate:
     """Calls release the GIL, as all through ctypes do. Only one thread may call at a time."""
 

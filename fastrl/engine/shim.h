@@ -78,11 +78,13 @@ AOTITorchError aoti_torch_fastrl_backward(AtenTensorHandle out, AtenTensorHandle
 
 // A dead unit's optimizer state decays into denormal numbers, on which arithmetic is slow.
 void FlushDenormals(bool flush) {
-  thread_local uint64_t usual;
+  // A thread that starts during the update restores the default, having saved nothing.
 #if defined(__x86_64__)
+  thread_local unsigned usual = _MM_MASK_MASK;
   if (flush) usual = _mm_getcsr();
   _mm_setcsr(flush ? usual | 0x8040 : usual);
 #elif defined(__aarch64__)
+  thread_local uint64_t usual = 0;
   if (flush) asm volatile("mrs %0, fpcr" : "=r"(usual));
   asm volatile("msr fpcr, %0" : : "r"(flush ? usual | 1 << 24 : usual));
 #endif

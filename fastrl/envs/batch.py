@@ -11,6 +11,7 @@ from fastrl.envs.actions import BoxConverter, DiscreteConverter
 from fastrl.envs.episodes import Episode, EpisodeLog
 from fastrl.envs.history import History
 from fastrl.envs.simulator import GoalReward, Simulator
+from fastrl.envs.workers import WorkerGroups
 from fastrl.errors import TrainingError, unknown_name
 from fastrl.spec import MASK_KEY, Array, DiscreteActions, Observations
 
@@ -161,6 +162,11 @@ class Envs:
     def goal_reward(self) -> GoalReward | None:
         """What reaching `achieved` pays when `desired` is the goal, if that is known."""
         return self._simulator.goal_reward()
+
+    def require_alive(self) -> None:
+        """Raises if a worker has died. Stepping finds that out by itself."""
+        if isinstance(self._simulator, WorkerGroups):
+            self._simulator.require_alive()
 
     def close(self) -> None:
         if not self._is_closed:

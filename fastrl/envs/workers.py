@@ -106,6 +106,13 @@ class WorkerGroups:
 
         return ask_first_worker if self._has_goal_reward else None
 
+    def require_alive(self) -> None:
+        self._require_running()
+        for worker in self._workers:
+            if worker.process.poll() is not None:
+                self._fail(death := worker.death())
+                raise death
+
     def close(self) -> None:
         self._stop()
 

@@ -53,6 +53,24 @@ def test_failed_env_ends_the_run_within_seconds(algo, workers, fault, message, t
     assert json.loads((tmp_path / "run-0/summary.json").read_text())["status"] == "failed"
 
 
+def test_a_worker_that_dies_while_the_learner_is_busy_is_noticed_within_the_round(train):
+    class SlowLearner(fastrl.Callback):
+        def on_log(self, run, metrics):
+            time.sleep(0.3)
+            seen.append(run.env_steps)
+            if len(seen) == 3:
+                (worker,) = set(psutil.Process().children()) - children
+                worker.kill()
+
+    seen, children = [], set(psutil.Process().children())
+    with pytest.raises(fastrl.TrainingError, match=r"worker 0 .* died of a signal"):
+        train(
+            "dqn", "gym:CartPole-v1", env_workers=1, log_every=1, callbacks=[SlowLearner()], **ASYNC
+        )
+    assert seen == list(range(4, 4 * len(seen) + 1, 4))
+    assert len(seen) < 14  # A round is 16 of these bursts.
+
+
 def test_failed_learner_stops_the_collector(train):
     with pytest.raises(fastrl.TrainingError, match="non-finite"):
         train("dqn", "CartPole-v1", lr=1e30, learning_starts=0, **ASYNC)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastrl.engine import Compiler, compiler
+from fastrl.engine import Compiler
 from fastrl.engine.capture import capture
 from fastrl.training.threads import torch_threads
 
@@ -111,7 +111,6 @@ def test_torchs_kernels_stand_in_when_the_swap_fails(caplog, monkeypatch, tmp_pa
 
     monkeypatch.setenv("FASTRL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("fastrl.engine.inductor._register_lowerings", fail)
-    compiler._warn_once.cache_clear()
     state = torch.eye(2) * 2
     for _ in range(2):
         Compiler("aot")(lambda: state.copy_(state @ state))()
