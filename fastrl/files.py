@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,12 +11,17 @@ from typing import BinaryIO
 @contextmanager
 def written_whole(path: Path) -> Iterator[BinaryIO]:
     """What is at `path` stays until the new content is complete and on the disk."""
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.unfinished")
+    unfinished = path.parent / f".{uuid.uuid4().hex}.unfinished"
     try:
         with unfinished.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
+    except OSError as error:
+        if error.filename != str(unfinished):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        unfinished.unlink(missing_ok=True)
+        with suppress(OSError):  # It was renamed, or could not be made.
+            unfinished.unlink()

@@ -1,6 +1,7 @@
 #include "replay/buffer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "replay/errors.h"
@@ -14,6 +15,16 @@ const BufferConfig& Checked(const BufferConfig& config) {
     Refuse("capacity, num_envs and n_step must be from 1 to 2**31 - 1");
   }
   return config;
+}
+
+void RequireFiniteRewards(const Steps& steps) {
+  int non_finite = 0;  // Sought first, because a loop without an exit is vectorized.
+  for (size_t i = 0; i < steps.count; ++i) non_finite |= !std::isfinite(steps.reward[i]);
+  for (size_t i = 0; non_finite && i < steps.count; ++i) {
+    if (!std::isfinite(steps.reward[i]) && (!steps.valid || steps.valid[i])) {
+      Refuse("reward[", i, "] is ", steps.reward[i], "; expected a finite number");
+    }
+  }
 }
 
 }  // namespace
@@ -39,6 +50,7 @@ size_t Buffer::touched_bytes() const {
 
 bool Buffer::Add(const Steps& steps) {
   if (steps.env) RequireKnownEnvs({steps.env, steps.count});
+  RequireFiniteRewards(steps);
   if (touched_bytes() > memory_limit_) {
     throw OutOfMemory(Sentence(
         "the buffer has taken all ", memory_limit_ / 1e9, " GB of memory with ", size(),
@@ -46,28 +58,37 @@ bool Buffer::Add(const Steps& steps) {
   }
   ring_.Reserve(steps.count);
 
-  bool stored_reset_row = false;
+  bool misjudged = false;
   for (size_t i = 0; i < steps.count; ++i) {
     const auto env = static_cast<uint32_t>(steps.env ? steps.env[i] : i);
-    const bool follows_end = std::exchange(just_ended_[env], false);
-    if ((steps.valid && !steps.valid[i]) || (follows_end && drops_reset_rows_)) continue;
+    const uint8_t ended = std::exchange(just_ended_[env], kNotEnded);
+    const bool masked = steps.valid && !steps.valid[i];
+    // A reset row starts from the final observation and has neither flag set.
+    if (ended && drops_reset_rows_) {
+      misjudged |= !masked && ended == kEndedByStoredRow && ring_.Jumps(steps, i, env);
+      continue;
+    }
+    if (masked) {
+      const bool ends = steps.terminated[i] || steps.truncated[i];
+      if (ends && drops_reset_rows_) just_ended_[env] = kEndedByMaskedRow;
+      continue;
+    }
 
     const auto [slot, repeats_observation, continues_episode] = ring_.Append(steps, i, env);
     if (hindsight_) hindsight_->episodes().Append(slot, env, continues_episode);
     const bool ends = ring_.row(slot).closes_episode;
-    just_ended_[env] = ends;
-    // A reset row starts from the final observation and has neither flag set.
-    stored_reset_row |= follows_end && repeats_observation && !ends;
+    just_ended_[env] = ends ? kEndedByStoredRow : kNotEnded;
+    misjudged |= ended && repeats_observation && !ends;
   }
   AdmitChanges();
-  return stored_reset_row;
+  return misjudged;
 }
 
 void Buffer::EndEpisodes(std::span<const int64_t> envs) {
   RequireKnownEnvs(envs);
   for (const int64_t env : envs) {
     ring_.CloseEpisode(static_cast<uint32_t>(env));
-    just_ended_[env] = false;
+    just_ended_[env] = kNotEnded;
   }
   AdmitChanges();
 }

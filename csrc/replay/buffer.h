@@ -43,7 +43,8 @@ class Buffer {
   size_t num_drawable() const { return ring_.num_drawable(); }
   size_t touched_bytes() const;
 
-  // Adds the rows in order. Returns whether it stored one that looks like a reset row.
+  // Adds the rows in order. Returns whether one seems misjudged: stored though it looks like a
+  // reset row, or, with drops_reset_rows, dropped though it does not.
   bool Add(const Steps& steps);
 
   // Closes the environments' open episodes; their next rows start new ones.
@@ -66,6 +67,8 @@ class Buffer {
   void LoadSampler(const Reader& read);
 
  private:
+  enum Ended : uint8_t { kNotEnded, kEndedByStoredRow, kEndedByMaskedRow };
+
   void RequireKnownEnvs(std::span<const int64_t> envs) const;
   void AdmitChanges();
   void DrawUniformly(float* weights);
@@ -75,7 +78,7 @@ class Buffer {
   TransitionRing ring_;
   WindowGather gather_;
   Random random_;
-  std::vector<uint8_t> just_ended_;  // Per environment: its latest row ended an episode.
+  std::vector<uint8_t> just_ended_;  // Per environment: an Ended, for its latest row.
   std::optional<Priorities> priorities_;
   std::optional<Hindsight> hindsight_;
   std::optional<Mirror> mirror_;

@@ -66,6 +66,12 @@ class TransitionRing {
   // Stores row i of `steps` over the oldest transition. O(1), amortised over an episode.
   Appended Append(const Steps& steps, size_t i, uint32_t env);
 
+  // Whether the environment's previous next_obs is stored, and differs from the obs of row i.
+  bool Jumps(const Steps& steps, size_t i, uint32_t env) const {
+    const Slot last = envs_[env].last;
+    return last != kNoSlot && !observations_.Equals(next_obs(last), {steps.columns.obs, i});
+  }
+
   // Ends the environment's open episode, if it has one, as a time limit would.
   void CloseEpisode(uint32_t env);
 

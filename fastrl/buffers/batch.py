@@ -34,6 +34,17 @@ def map_arrays(batch: Batch, function: Callable[[Any], Any]) -> Batch:
     return Batch(*(convert(getattr(batch, attribute.name)) for attribute in fields(Batch)))
 
 
+def _name_in(batch: Batch, array: Any) -> str:
+    named: dict[str, Any] = {}
+    for attribute in fields(Batch):
+        value = getattr(batch, attribute.name)
+        if isinstance(value, dict):
+            named |= {f"{attribute.name}[{key!r}]": part for key, part in value.items()}
+        else:
+            named[attribute.name] = value
+    return next(name for name, value in named.items() if value is array)
+
+
 def as_torch_device(to: Any) -> Any:
     import torch
 
@@ -51,6 +62,7 @@ def draw_tensors(draw: Callable[[Batch | None], Batch], out: Batch | None, to: A
     if out is None:
         return map_arrays(draw(None), lambda array: torch.from_numpy(array).to(device))
 
+    in_place: list[torch.Tensor] = []
     staged: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def on_host(tensor: Any) -> np.ndarray[Any, Any]:
@@ -61,11 +73,22 @@ def draw_tensors(draw: Callable[[Batch | None], Batch], out: Batch | None, to: A
                 + ("" if device is None else f" on {device}, as to={to!r}")
             )
         if tensor.is_cpu:
-            return tensor.detach().numpy()
-        staged.append((tensor.detach(), torch.empty(tensor.shape, dtype=tensor.dtype)))
-        return staged[-1][1].numpy()
+            in_place.append(tensor)
+            host = tensor.detach() if tensor.requires_grad else tensor
+        else:
+            host = torch.empty(tensor.shape, dtype=tensor.dtype)
+            staged.append((tensor.detach(), host))
+        try:
+            return host.numpy()
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(
+                f"out.{_name_in(out, tensor)} is a {tensor.dtype} tensor that cannot be filled "
+                f"({error}); expected a dense one of the stored dtype"
+            ) from None
 
     draw(map_arrays(out, on_host))
+    # Autograd sees no write through NumPy, and would differentiate with the new values.
+    torch.autograd.graph.increment_version(in_place)
     for tensor, filled in staged:
         tensor.copy_(filled)
     return out

@@ -43,18 +43,42 @@ def as_number(name: str, value: Any, largest: float = math.inf) -> float:
 
 def as_array(name: str, value: Any) -> Array:
     """An array, list, scalar or tensor as an array of plain data, with no copy where possible."""
-    if type(value) is not np.ndarray and hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if value.is_floating_point() and value.element_size() < 4:
-            value = value.half() if str(value.dtype) == "torch.float16" else value.float()
-        return value.numpy(force=True)
     try:
+        if type(value) is not np.ndarray and hasattr(value, "detach"):
+            value = value.detach().cpu()
+            if value.is_floating_point() and value.element_size() < 4:
+                value = value.half() if str(value.dtype) == "torch.float16" else value.float()
+            return value.numpy(force=True)
         array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:  # The last is torch's.
         raise ValueError(f"{name} is not one array: {error}") from None
     if array.dtype.kind == "O":
         raise TypeError(f"{name} is a {type(value).__name__} of objects; expected numbers")
     return array
+
+
+def refuse_tuple_of_arrays(name: str, value: Any) -> None:
+    """A vector env's Tuple space gives an array per part, which NumPy would take for the rows."""
+    if not isinstance(value, tuple):
+        return
+    for part in value:
+        refuse_tuple_of_arrays(name, part)
+        if getattr(part, "ndim", 0):
+            raise TypeError(
+                f"{name} is a tuple of arrays, which could be its rows or the parts of a Tuple "
+                "space; pass parts as a dict or as np.stack(parts, axis=1), and rows as one array"
+            )
+
+
+def as_rounded(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """In another dtype, unless a finite value would become infinite there."""
+    try:
+        with np.errstate(over="raise", invalid="ignore"):
+            return array.astype(dtype, order="C")
+    except FloatingPointError:
+        finite = array[np.isfinite(array)]
+        largest = finite[np.abs(finite).argmax()]
+        raise ValueError(f"{name} holds {largest}, which overflows its dtype {dtype}") from None
 
 
 def as_plain(array: Array, dtype: np.dtype[Any]) -> Array:

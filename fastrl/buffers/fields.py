@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl.buffers.convert import as_array, as_plain
+from fastrl.buffers.convert import as_array, as_plain, as_rounded, refuse_tuple_of_arrays
 from fastrl.spec import Array
 
 
@@ -30,9 +30,13 @@ class Field:
         """`value` as a plain array [rows, *shape], or [*shape] for a single row."""
         if value is None:
             raise ValueError(f"{self.name} is missing; expected shape {(rows, *self.shape)}")
+        if isinstance(value, tuple):
+            refuse_tuple_of_arrays(self.name, value)
         array = self._shaped(as_array(self.name, value), rows)
         if array.dtype != self.dtype:
             self._require_convertible(array, value)
+            if array.dtype.kind == self.dtype.kind == "f" and array.itemsize > self.dtype.itemsize:
+                return as_rounded(self.name, array, self.dtype)
         return as_plain(array, self.dtype)
 
     def _shaped(self, array: Array, rows: int) -> Array:
@@ -69,7 +73,7 @@ class ScalarField(Field):
 
 
 class RewardField(ScalarField):
-    """Any real number, rounded to float32."""
+    """Any real number, rounded to float32. Native code sees to it that it is finite."""
 
     def _require_convertible(self, array: Array, given: Any) -> None:
         if array.dtype.kind not in "biuf":

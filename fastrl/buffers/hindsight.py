@@ -23,6 +23,7 @@ from fastrl.spec import Array
 GoalFunction = Callable[[Array, Array], Any]  # achieved [M, ...], desired [M, ...] -> [M]
 
 _STRATEGIES = ("future", "final", "episode")
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class HindsightReplayBuffer(ReplayBuffer):
@@ -83,7 +84,7 @@ class HindsightReplayBuffer(ReplayBuffer):
         terminated_fn: GoalFunction | None = None,
         device: Any = "cpu",
     ) -> Self:
-        """Restores what `save` wrote. A file holds no code, so give the functions again."""
+        """Restores what `save` wrote. A file holds no code, so give the same functions again."""
         _require_function("reward_fn", reward_fn)
         return cls._load(path, reward_fn=reward_fn, terminated_fn=terminated_fn, device=device)
 
@@ -93,7 +94,19 @@ class HindsightReplayBuffer(ReplayBuffer):
             "relabel_probability": self._probability,
             "achieved_key": self._achieved_key,
             "desired_key": self._desired_key,
+            "has_terminated_fn": self._terminated_fn is not None,
         }
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any], **unsaved: Any) -> Self:
+        settings = dict(settings)
+        had_one = settings.pop("has_terminated_fn")
+        if had_one != (unsaved["terminated_fn"] is not None):
+            raise ValueError(
+                f"it was saved {'with' if had_one else 'without'} a terminated_fn, and must be "
+                "loaded that way too, or the discounts of its samples would change"
+            )
+        return cls(**settings, **unsaved)
 
     def _native_options(self, schema: Schema) -> dict[str, Any]:
         fields = fields_of(schema.obs)
@@ -142,7 +155,8 @@ class HindsightReplayBuffer(ReplayBuffer):
         gamma = self._settings.gamma
         first = np.flatnonzero(step == 0)
         rows = row[first]
-        rewards = _evaluate("reward_fn", self._reward_fn, achieved, desired) * gamma**step
+        decay = (gamma ** np.arange(self.n_step))[step]
+        rewards = _evaluate("reward_fn", self._reward_fn, achieved, desired) * decay
         if self._terminated_fn is not None:
             last = np.append(first[1:], row.size) - 1
             # A termination that came from reaching the old goal would not have happened.
@@ -170,4 +184,7 @@ def _evaluate(name: str, function: GoalFunction, achieved: Array, desired: Array
             f"{name} returned shape {values.shape} for goals {achieved.shape}; expected "
             f"{(len(achieved),)}. If goals carry a history, declare it with frame_stack"
         )
+    if not np.abs(values).max() <= _LARGEST_REWARD:  # Also if it is NaN.
+        culprit = values[~(np.abs(values) <= _LARGEST_REWARD)][0]
+        raise ValueError(f"{name} returned {culprit}; expected numbers that are finite in float32")
     return values.reshape(-1)

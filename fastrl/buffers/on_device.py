@@ -64,9 +64,9 @@ class DeviceBuffer:
         self._require_not_capturing("add")
         with self._lock:
             self._mirror.check_if_seen()
-            saw_reset_row = self._host.add(env_ids, *step)
+            misjudged = self._host.add(env_ids, *step)
             self._mirror.catch_up()
-        return saw_reset_row
+        return misjudged
 
     def end_episodes(self, env_ids: Array) -> None:
         self._require_not_capturing("end_episodes")
@@ -91,6 +91,8 @@ class DeviceBuffer:
         arrays = [array for part in self._parts for array in self._borrow(batch, part, leading)]
         with self._lock:
             self._mirror.sample(batches or 1, size, arrays, beta)
+        if out is not None:  # Autograd sees no write by a kernel.
+            torch.autograd.graph.increment_version(arrays)
         if destination == place:
             return batch
         self.check()  # The copy waits for the device anyway.

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, Self
@@ -29,6 +30,19 @@ if TYPE_CHECKING:
 # The order in which native code takes a step.
 _STEP = ("obs", "next_obs", "action", "extras", "next_extras", "reward")
 
+_STORED_RESET_ROW = (
+    "a row that follows an episode's end starts from the previous next_obs, which has two usual "
+    "causes. If the envs spend a step on the reset (Gymnasium's default, EnvPool), that row is no "
+    "transition: drop it with autoreset='next_step' or valid=. If they reset within the last step "
+    "(Gymnasium's SAME_STEP, SB3), the row is real, but the previous next_obs was the reset "
+    "observation: pass info['final_obs'] or its like as next_obs, and leave autoreset unset"
+)
+_DROPPED_REAL_ROW = (
+    "autoreset='next_step' dropped a row that does not start from the previous next_obs, so it is "
+    "probably an episode's first transition and no reset row. Leave autoreset unset if you reset "
+    "the envs yourself, or if they reset within an episode's last step"
+)
+
 
 class ReplayBuffer:
     """The latest `capacity` transitions of `num_envs` environments, drawn with equal probability.
@@ -41,7 +55,7 @@ class ReplayBuffer:
         frame_stack: Observations are stacks of this many frames along their first axis, oldest
             first, and each frame is stored once. A mapping names the keys that are stacks.
         autoreset: "next_step" drops the row that follows an episode's end, on which Gymnasium's
-            vector envs and EnvPool only reset.
+            vector envs and EnvPool only reset. `AutoresetMode.NEXT_STEP` means the same.
         schema: `(shape, dtype)` or a space for "obs" and "action", and dicts of them for "extras"
             and "next_extras". Without it, the first `add` decides.
         device: Where the data is stored: "cpu", or a CUDA device, on which samples arrive too.
@@ -59,7 +73,7 @@ class ReplayBuffer:
         n_step: int = 1,
         gamma: float = 0.99,
         frame_stack: int | Mapping[str, int] | None = None,
-        autoreset: Literal["next_step"] | None = None,
+        autoreset: Literal["next_step"] | Enum | None = None,
         schema: Mapping[str, Any] | None = None,
         device: Any = "cpu",
         seed: int | None = None,
@@ -80,6 +94,14 @@ class ReplayBuffer:
     @property
     def num_envs(self) -> int:
         return self._settings.num_envs
+
+    @property
+    def n_step(self) -> int:
+        return self._settings.n_step
+
+    @property
+    def gamma(self) -> float:
+        return self._settings.gamma
 
     def __len__(self) -> int:
         """Transitions stored."""
@@ -120,7 +142,7 @@ class ReplayBuffer:
         if env_ids is not None:
             env_ids = _as_env_ids(env_ids)
         add = self._native.add if self._native else self._add_first
-        saw_reset_row = add(
+        misjudged = add(
             env_ids,
             obs,
             next_obs,
@@ -132,17 +154,15 @@ class ReplayBuffer:
             truncated,
             valid,
         )
-        if saw_reset_row and valid is None and not self._has_warned:
+        if misjudged and not self._has_warned and (self._settings.autoreset or valid is None):
             self._has_warned = True
-            warnings.warn(
-                "a row that follows an episode's end starts from its final observation, like the "
-                "reset rows of Gymnasium's vector envs and EnvPool. Those are no transitions: "
-                "drop them with autoreset='next_step', or say which rows count with valid=",
-                stacklevel=2,
-            )
+            message = _DROPPED_REAL_ROW if self._settings.autoreset else _STORED_RESET_ROW
+            warnings.warn(message, stacklevel=2)
 
     def extend(self, *, reward: Any, env_id: int = 0, **steps: Any) -> None:
         """Stores consecutive steps [T, ...] of one environment. Takes the keywords of `add`."""
+        if "env_ids" in steps:
+            raise TypeError("extend takes env_id=, one environment for all steps, not env_ids=")
         shape = as_array("reward", reward).shape
         if not shape:
             raise ValueError("reward is a scalar; expected one for each step of the trajectory")
@@ -203,8 +223,12 @@ class ReplayBuffer:
         self._read_contents(ArchiveReader(io.BytesIO(state[1])))
 
     def _own_settings(self) -> dict[str, Any]:
-        """The keywords that a subclass adds, as a file keeps them."""
+        """The settings that a subclass adds, as a file keeps them."""
         return {}
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any], **unsaved: Any) -> Self:
+        return cls(**settings, **unsaved)
 
     def _native_options(self, schema: Schema) -> dict[str, Any]:
         """What a subclass asks of the native buffer."""
@@ -239,14 +263,16 @@ class ReplayBuffer:
         return DeviceBuffer(native, self._gpu, schema, settings, options.get("priorities"))
 
     def _add_first(self, env_ids: Array | None, *step: Any) -> bool:
-        """Settles the schema, unless the step is refused or another thread was quicker."""
+        """Settles the schema, unless the step is empty or refused or another thread was quicker."""
         with self._first_add:
             rows = self.num_envs if env_ids is None else env_ids.size
             schema = self._schema or Schema.inferred(dict(zip(_STEP, step, strict=False)), rows)
+            if rows == 0:
+                return False
             native = self._native or self._allocate(schema)
-            saw_reset_row = native.add(env_ids, *step)
+            misjudged = native.add(env_ids, *step)
             self._schema, self._native = schema, native
-        return saw_reset_row
+        return misjudged
 
     def _sample(
         self, batch_size: int, batches: int | None, beta: Any, out: Batch | None, to: Any
@@ -262,6 +288,11 @@ class ReplayBuffer:
             return self._native.sample(batch_size, batches, beta, out, to)
         if to is None and (out is None or not hasattr(out.id, "detach")):
             return self._draw(self._native, batch_size, batches, beta, out)
+        if self._schema and (field := self._schema.unfit_for_tensors):
+            raise TypeError(
+                f"{field.name} has dtype {field.dtype}, which tensors cannot hold; "
+                "store it as numbers, or sample NumPy arrays"
+            )
         return draw_tensors(partial(self._draw, self._native, batch_size, batches, beta), out, to)
 
     def _draw(
@@ -289,7 +320,7 @@ class ReplayBuffer:
                 reader = ArchiveReader(file)
                 if reader.header["kind"] != cls._KIND:
                     raise ValueError(f"it holds a {reader.header['kind']}, not a {cls._KIND}")
-                buffer = cls(**reader.header["settings"], **unsaved)
+                buffer = cls._from_settings(reader.header["settings"], **unsaved)
                 buffer._read_contents(reader)
             except (ValueError, TypeError, LookupError, RecursionError, SyntaxError) as error:
                 raise ValueError(f"cannot load {path}: {error}") from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl.buffers.convert import as_array, as_count
+from fastrl.buffers.convert import as_array, as_count, as_rounded, refuse_tuple_of_arrays
 from fastrl.buffers.memory import require_memory
 from fastrl.spec import Array
 
@@ -68,6 +68,8 @@ class RolloutBuffer:
         All minibatches have one length, at most `size`. Where the rows do not divide evenly, a
         few come twice.
         """
+        if not hasattr(rng, "permutation"):
+            raise TypeError(f"rng is {rng!r}; expected a generator, from np.random.default_rng")
         total = self._steps * self.num_envs
         if total == 0:
             raise ValueError("the rollout is empty; call add() first")
@@ -81,6 +83,7 @@ class RolloutBuffer:
 
 
 def _as_numbers(name: str, value: Any) -> Array:
+    refuse_tuple_of_arrays(name, value)
     array = as_array(name, value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
@@ -148,8 +151,7 @@ def _converted(name: str, value: Any, storage: Array) -> Array:
     array, shape = _as_numbers(name, value), storage.shape[1:]
     if shape not in (array.shape, (1, *array.shape)):
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
-    with np.errstate(invalid="ignore"):
-        converted = array.astype(storage.dtype)
+    converted = as_rounded(name, array, storage.dtype)
     if storage.dtype.kind != "f" and not np.array_equal(converted, array):
         raise TypeError(f"{name} holds {array.dtype} values that its {storage.dtype} cannot keep")
     return converted

@@ -3,11 +3,12 @@
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from fastrl.buffers.convert import as_array
+from fastrl.buffers.convert import as_array, refuse_tuple_of_arrays
 from fastrl.buffers.fields import Field, FieldDict, FlagField, RewardField
 
 _PARTS = ("obs", "action", "extras", "next_extras")
@@ -39,6 +40,7 @@ class Schema:
         has_row_axis = as_array("reward", step["reward"]).ndim > 0 or rows != 1
 
         def field(name: str, value: Any) -> Field:
+            refuse_tuple_of_arrays(name, value)
             array = as_array(name, value)
             if has_row_axis and array.shape[:1] != (rows,) and (array.ndim or rows != 1):
                 raise ValueError(
@@ -67,6 +69,12 @@ class Schema:
         parts += [Field(name, (), _FLOAT32) for name in ("discount", "weight")]
         parts += [FlagField(name, (), _BOOL) for name in ("terminated", "truncated", "valid")]
         return {part.name: part for part in parts}
+
+    @cached_property
+    def unfit_for_tensors(self) -> Field | None:
+        """A field of strings, times or long doubles, if there is one."""
+        fields = (field for name in _PARTS for field in fields_of(getattr(self, name)).values())
+        return next((field for field in fields if field.dtype.char in "SUmMgG"), None)
 
     def stack_depths(self, frame_stack: int | Mapping[str, int] | None) -> list[int]:
         """How many frames each field of the observation holds: 1 if it is no stack."""

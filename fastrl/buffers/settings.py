@@ -4,6 +4,7 @@ import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal, Self, TypedDict
 
 from fastrl.buffers.convert import as_count, as_number
@@ -16,7 +17,7 @@ class ReplayOptions(TypedDict, total=False):
     n_step: int
     gamma: float
     frame_stack: int | Mapping[str, int] | None
-    autoreset: Literal["next_step"] | None
+    autoreset: Literal["next_step"] | Enum | None
     schema: Mapping[str, Any] | None
     device: Any
     seed: int | None
@@ -51,7 +52,7 @@ class Settings:
             as_count("n_step", n_step),
             as_number("gamma", gamma, 1),
             _as_frame_stack(frame_stack),
-            autoreset,
+            _as_autoreset(autoreset),
             _as_seed(seed),
         )
 
@@ -61,11 +62,17 @@ class Settings:
                 f"capacity is {self.capacity}; expected at least num_envs * n_step = "
                 f"{self.num_envs * self.n_step}, so that every env can complete a window"
             )
-        if self.autoreset not in (None, "next_step"):
-            raise ValueError(
-                f"autoreset is {self.autoreset!r}; expected 'next_step', or None for envs "
-                "that spend no step on a reset"
-            )
+
+
+def _as_autoreset(autoreset: Any) -> str | None:
+    if isinstance(autoreset, Enum) and autoreset.name == "NEXT_STEP":  # Gymnasium's AutoresetMode.
+        return "next_step"
+    if autoreset not in (None, "next_step"):
+        raise ValueError(
+            f"autoreset is {autoreset!r}; expected 'next_step', or None for envs that spend no "
+            "step on a reset. With those, next_obs must be the episode's final observation"
+        )
+    return autoreset
 
 
 def _as_frame_stack(frame_stack: Any) -> int | dict[str, int] | None:

@@ -157,3 +157,20 @@ def test_a_fresh_env_after_loading_starts_a_new_episode(tmp_path):
     buffer = play(HindsightReplayBuffer.load(tmp_path / "buffer", reward_fn=sparse), range(10, 16))
     assert [obs["desired_goal"] for obs in in_order(buffer, "obs")] == [2] * 2 + [15] * 5
     assert in_order(buffer, "discount") == [0.5] * 7
+
+
+@pytest.mark.parametrize("reward", [np.nan, -np.inf, 1e300])
+def test_a_reward_that_is_not_finite_in_float32_is_refused(reward):
+    buffer = play(make(reward_fn=lambda achieved, _: np.full(len(achieved), reward)), range(4))
+    with pytest.raises(ValueError, match=r"reward_fn returned .* finite"):
+        buffer.sample(4)
+
+
+@pytest.mark.parametrize(("saved", "other"), [(np.equal, None), (None, np.equal)])
+def test_a_file_remembers_whether_there_was_a_terminated_fn(tmp_path, saved, other):
+    buffer, path = play(make(terminated_fn=saved), range(4)), tmp_path / "buffer"
+    buffer.save(path)
+    with pytest.raises(ValueError, match=f"saved {'with' if saved else 'without'} a terminated_fn"):
+        HindsightReplayBuffer.load(path, reward_fn=sparse, terminated_fn=other)
+    loaded = HindsightReplayBuffer.load(path, reward_fn=sparse, terminated_fn=saved)
+    assert_array_equal(loaded.sample(32).discount, buffer.sample(32).discount)

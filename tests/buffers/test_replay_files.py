@@ -196,3 +196,13 @@ def test_saving_and_loading_make_no_copy(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < buffer.nbytes / 10
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["missing/buffer", "file/buffer", "folder"])
+def test_a_path_that_cannot_be_written_is_named(tmp_path, name):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    with pytest.raises((FileNotFoundError, NotADirectoryError, IsADirectoryError)) as caught:
+        ReplayBuffer(9).save(tmp_path / name)
+    assert caught.value.filename == str(tmp_path / name)
+    assert len(list(tmp_path.iterdir())) == 2

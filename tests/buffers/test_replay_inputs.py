@@ -75,6 +75,12 @@ def test_other_spellings_of_a_step_store_the_same(changes):
         ({"action": [object(), object()]}, "action is a list of objects"),
         ({"reward": 1}, r"reward has shape \(\); expected \(2,\)"),
         ({"reward": [1j, 1]}, "reward has dtype complex128"),
+        ({"reward": np.float32([0, np.nan])}, r"reward\[1\] is nan; expected a finite"),
+        ({"reward": np.float64([0, np.nan])}, r"reward\[1\] is nan"),
+        ({"reward": [-np.inf, 0], "valid": [1, 0]}, r"reward\[0\] is -inf"),
+        ({"reward": np.float64([0, -1e300])}, r"reward holds -1e\+300, which overflows"),
+        (with_x([[np.inf, 1e39, 0.0]] * 2), r"obs\['x'\] holds 1e\+39, which overflows"),
+        (with_x(tuple(np.zeros((2, 3), np.float32))), r"obs\['x'\] is a tuple of arrays"),
         ({"terminated": [0, 2]}, "terminated holds 2"),
         ({"truncated": [0, np.nan]}, "truncated holds nan"),
         ({"valid": [True]}, r"valid has shape \(1,\)"),
@@ -145,6 +151,43 @@ def test_a_schema_settles_dtypes_before_the_first_step():
     batch = buffer.sample(1)
     dtypes = batch.obs["x"].dtype, batch.action.dtype, batch.extras["noise"].dtype
     assert dtypes == (np.float32, np.uint8, np.float16)
+
+
+@pytest.mark.parametrize("name", ["obs", "next_obs", "action"])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_the_parts_of_a_tuple_space_are_not_taken_for_rows(name, is_first):
+    parts, flags = (np.array([14, 15]), np.array([1, 2])), [False, False]
+    rows, buffer = np.stack(parts, axis=1), ReplayBuffer(8, num_envs=2)
+    good = step(rows, rows, [0, 0], action=rows, terminated=flags, truncated=flags)
+    if not is_first:
+        buffer.add(**good)
+    with pytest.raises(TypeError, match=rf"^{name} is a tuple of arrays.*np.stack"):
+        buffer.add(**good | {name: parts})
+    buffer.add(**good | {name: ((14, 1), (15, 2))})
+    assert by_id(buffer)[len(buffer) - 1][name].tolist() == [15, 2]
+
+
+def test_a_single_reward_is_rounded_or_refused():
+    buffer = ReplayBuffer(4)
+    for reward in (np.nan, np.inf, 1e39):
+        with pytest.raises(ValueError, match=r"^reward"):
+            buffer.add(**step(0, 1, reward))
+    buffer.add(**step(0, 1, np.nan, valid=False))
+    buffer.add(**step(0, 1, 0.1))
+    assert (len(buffer), buffer.sample(1).reward[0]) == (1, np.float32(0.1))
+
+
+def test_a_first_step_of_no_rows_settles_nothing():
+    buffer, nothing = ReplayBuffer(4), {name: [] for name in step(0, 0)}
+    buffer.add(**nothing, env_ids=[])
+    buffer.extend(**nothing)
+    buffer.add(**step(np.uint8([1, 2]), np.uint8([3, 4])))
+    assert_array_equal(buffer.sample(1).obs, np.uint8([[1, 2]]), strict=True)
+
+
+def test_extend_says_that_it_takes_one_env():
+    with pytest.raises(TypeError, match=r"extend takes env_id=.* not env_ids="):
+        filled().extend(**two_rows(env_ids=[0, 0]))
 
 
 def test_a_step_of_no_environments_adds_nothing():

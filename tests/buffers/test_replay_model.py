@@ -13,6 +13,8 @@ from replay_model import ReplayModel, as_dict, row_of, same
 
 from fastrl.buffers import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 
+pytestmark = pytest.mark.filterwarnings("ignore:autoreset='next_step' dropped")
+
 NUM_ENVS = 3
 ALPHA = 0.5
 # How an observation relates to the one before it.

@@ -62,3 +62,32 @@ def test_samples_can_arrive_on_another_device():
         buffer.sample(8, out=batch, to="cpu")
     with pytest.raises(ValueError, match="to='tensors' is not a torch device"):
         buffer.sample(8, to="tensors")
+
+
+def test_autograd_notices_a_refill():
+    buffer, weight = count_up(ReplayBuffer(4), 4), torch.ones(1, requires_grad=True)
+    batch = buffer.sample(8, to="cpu")
+    loss = (batch.reward * weight).sum()
+    buffer.sample(8, out=batch)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():  # Its tensors have no version.
+        buffer.sample(8, out=buffer.sample(8, to="cpu"))
+
+
+def test_tensors_that_numpy_cannot_read_are_named():
+    buffer = count_up(ReplayBuffer(4), 4)
+    for obs in ([torch.zeros(3, requires_grad=True)] * 2, torch.zeros(3).to_sparse()):
+        with pytest.raises(ValueError, match="obs is not one array"):
+            buffer.add(**step(obs, 0))
+    out = buffer.sample(8, to="cpu")
+    out.reward = out.reward.bfloat16()
+    with pytest.raises(ValueError, match=r"out.reward is a torch.bfloat16 tensor"):
+        buffer.sample(8, out=out)
+
+
+def test_a_field_that_tensors_cannot_hold_is_named():
+    buffer = ReplayBuffer(4)
+    buffer.add(**step(0, 1, extras={"mission": "go"}))
+    with pytest.raises(TypeError, match=r"extras\['mission'\] has dtype <U2"):
+        buffer.sample(1, to="cpu")

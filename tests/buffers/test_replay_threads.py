@@ -110,3 +110,50 @@ threading.Thread(target=sample, daemon=True).start()
 time.sleep(0.05)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+# The thread is still in Python code that native code called when the interpreter starts to exit,
+# and asks for the GIL while a finalizer keeps the process alive.
+EXIT_DURING_A_CALLBACK = """
+import copy, os, sys, threading, time, types
+from fastrl.buffers import Batch, ReplayBuffer, archive, fields
+buffer = ReplayBuffer(9)
+step = dict(obs=0, action=0, reward=0, next_obs=1, terminated=False, truncated=False)
+buffer.add(**step)
+inside = threading.Event()
+
+class Late:
+    def __del__(self, sleep=time.sleep, write=os.write, size=buffer.__len__, error=RuntimeError):
+        sleep(0.1)
+        try:
+            write(1, b"%d" % size())
+        except error:
+            write(1, b"refused")
+
+def linger(*arguments):
+    while sys._getframe(1).f_code.co_name != "__init__":  # Not in a file's header.
+        inside.set()
+        time.sleep(0.001)
+
+{callback} = linger
+sys.modules["late"] = types.ModuleType("late")
+sys.modules["late"].finalizer = Late()
+threading.Thread(target=lambda: {call}, daemon=True).start()
+inside.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    ("callback", "call", "last_words"),
+    [
+        ("archive.ArchiveWriter.write", "copy.deepcopy(buffer)", b"refused"),
+        ("fields.as_array", "buffer.add(**step | {'obs': [0]})", b"1"),
+        ("Batch.__init__", "buffer.sample(1)", b"1"),
+    ],
+)
+def test_a_daemon_thread_in_a_callback_does_not_spoil_the_exit(callback, call, last_words):
+    script = EXIT_DURING_A_CALLBACK.format(callback=callback, call=call)
+    # In development mode, freeing an object without the GIL always aborts.
+    command = [sys.executable, "-X", "dev", "-c", script]
+    ended = subprocess.run(command, capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, last_words, b"")

@@ -1,5 +1,6 @@
 """n-step windows and reset rows, on cases worked by hand."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -85,11 +86,49 @@ def test_reset_rows_are_dropped_on_request_without_a_warning(make):
 
 def test_a_stored_reset_row_is_warned_of_once(make):
     buffer = make()
-    with pytest.warns(UserWarning, match="autoreset='next_step'") as caught:
+    with pytest.warns(UserWarning, match="autoreset='next_step'.*SAME_STEP.*final_obs") as caught:
         assert play_with_reset_row(buffer) == [1, 2, 99]
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         play_with_reset_row(buffer)
+
+
+@pytest.mark.parametrize("valid", [None, True])
+def test_a_dropped_row_that_starts_elsewhere_is_warned_of_once(make, valid):
+    buffer = make(autoreset="next_step")
+    buffer.add(**step(0, 1, terminated=True))
+    with pytest.warns(UserWarning, match="probably an episode's first transition") as caught:
+        buffer.add(**step(5, 6, valid=valid))
+    assert (caught[0].filename, len(buffer)) == (__file__, 1)
+    with warnings.catch_warnings(action="error"):
+        buffer.add(**step(6, 7, terminated=True))
+        buffer.add(**step(5, 6))
+
+
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_the_reset_row_after_a_masked_end_is_dropped_without_a_warning(make, flag):
+    buffer = count_up(make(autoreset="next_step"), 1)
+    buffer.add(**step(1, 2, 50, valid=False, **{flag: True}))
+    for each in (copy.deepcopy(buffer), buffer):
+        with warnings.catch_warnings(action="error"):
+            each.add(**step(2, 0, 99))
+            each.add(**step(0, 1, 3))
+        assert sorted(transition["reward"] for transition in by_id(each).values()) == [1, 3]
+
+
+def test_autoreset_may_be_gymnasiums_mode(make):
+    modes = pytest.importorskip("gymnasium.vector").AutoresetMode
+    assert play_with_reset_row(copy.deepcopy(make(autoreset=modes.NEXT_STEP))) == [1, 2]
+    with pytest.raises(ValueError, match=r"SAME_STEP.*final observation"):
+        make(autoreset=modes.SAME_STEP)
+
+
+def test_n_step_and_gamma_can_be_read_but_not_set(make):
+    buffer = make(n_step=3)
+    assert (buffer.n_step, buffer.gamma) == (3, 0.5)
+    for name in ("n_step", "gamma"):
+        with pytest.raises(AttributeError):
+            setattr(buffer, name, 1)
 
 
 def test_no_reset_row_is_expected_after_end_episodes(make):

@@ -84,3 +84,16 @@ def test_copies_are_independent(clone):
     other = clone(rollout)
     other.add(**step(2))
     assert (len(rollout), other["reward"][:, 0].tolist()) == (1, [1, 2])
+
+
+def test_tuples_of_arrays_overflows_and_seeds_are_refused_by_name():
+    rollout, rows = RolloutBuffer(4, 2), np.zeros((2, 2), np.float32)
+    for _ in range(2):  # Before and after the first step.
+        with pytest.raises(TypeError, match="obs is a tuple of arrays"):
+            rollout.add(obs=tuple(rows))
+        rollout.add(obs=rows)
+    with pytest.raises(ValueError, match=r"obs holds 1e\+300, which overflows its dtype float32"):
+        rollout.add(obs=np.full((2, 2), 1e300))
+    with pytest.raises(TypeError, match="rng is 0"):
+        rollout.minibatches(2, 0)
+    assert len(rollout) == 2

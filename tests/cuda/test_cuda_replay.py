@@ -105,6 +105,7 @@ def small_packets(device, monkeypatch):
     ("n_step", "autoreset", "frame_stack"),
     [(1, None, None), (2, "next_step", {"image": 3}), (4, None, {"image": 3, "sound": 2})],
 )
+@pytest.mark.filterwarnings("ignore:autoreset='next_step' dropped")
 def test_random_histories_match_the_model(
     device, small_packets, prioritized, n_step, autoreset, frame_stack
 ):
@@ -244,3 +245,12 @@ def test_a_buffer_made_in_inference_mode_works_outside_it(device):
         count_up(buffer, 2)
     batch = count_up(buffer, 7, start=2).sample(64, to="cpu")
     assert set(batch.next_obs.tolist()) == {6, 7, 8, 9}
+
+
+def test_autograd_notices_a_refill(device):
+    buffer = count_up(ReplayBuffer(4, device=device), 4)
+    batch = buffer.sample(8)
+    loss = (batch.reward * torch.ones(1, device=device.place, requires_grad=True)).sum()
+    buffer.sample(8, out=batch)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -28,6 +28,9 @@ class ReplayModel:
     def add(self, env, step, valid):
         is_reset_row = self.drops_reset_rows and env in self.just_ended
         self.just_ended.discard(env)
+        ends = step["terminated"] or step["truncated"]
+        if ends and not is_reset_row:
+            self.just_ended.add(env)
         if is_reset_row or not valid:
             return
         episode = self.latest.get(env)
@@ -38,9 +41,8 @@ class ReplayModel:
         episode.ids.append(len(self.steps))
         self.steps.append(step)
         self.episode_of.append(episode)
-        if step["terminated"] or step["truncated"]:
+        if ends:
             episode.is_open = False
-            self.just_ended.add(env)
         self._admit()
 
     def end_episode(self, env):

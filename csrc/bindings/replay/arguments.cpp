@@ -3,7 +3,11 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <utility>
+
+#include "bindings/replay/gil.h"
 
 namespace fastrl::replay {
 namespace {
@@ -59,6 +63,15 @@ Argument::Field ParseField(py::handle key, py::handle description) {
   return {py::reinterpret_borrow<py::object>(key), std::move(dtype), std::move(shape), bytes};
 }
 
+py::object Rounded(py::handle original, std::span<const double> values, Shape shape) {
+  if (std::ranges::any_of(values, [](double value) { return std::abs(value) > FLT_MAX; })) {
+    return py::reinterpret_borrow<py::object>(original);
+  }
+  py::object array = Empty(py::dtype::of<float>(), shape, {});
+  std::ranges::copy(values, reinterpret_cast<float*>(py::detail::array_proxy(array.ptr())->data));
+  return array;
+}
+
 py::tuple AsTuple(Shape shape) { return py::cast(std::vector(shape.begin(), shape.end())); }
 
 py::str Summary(py::handle value) {
@@ -77,6 +90,21 @@ std::vector<int64_t> CopyOfIntegers(py::handle array) { return CopyOf<int64_t, i
 std::vector<double> CopyOfReals(py::handle array) {
   return IsPlainArray(array, py::dtype::of<float>()) ? CopyOf<double, float>(array)
                                                      : CopyOf<double, double>(array);
+}
+
+py::object RoundedIfFloat64(py::handle value) {
+  if (py::isinstance<py::array>(value)) {
+    const auto array = py::reinterpret_borrow<py::array>(value);
+    if (array.itemsize() == sizeof(double) && array.ndim() == 1 &&
+        IsPlainArray(array, py::dtype::of<double>())) {
+      const std::span values(static_cast<const double*>(array.data()), array.size());
+      return Rounded(value, values, {array.shape(), 1});
+    }
+  } else if (PyFloat_Check(value.ptr())) {
+    const double number = PyFloat_AS_DOUBLE(value.ptr());
+    return Rounded(value, {&number, 1}, {});
+  }
+  return py::reinterpret_borrow<py::object>(value);
 }
 
 Arrays::Arrays(size_t count) {
@@ -154,7 +182,7 @@ void Argument::Read(py::handle value, py::ssize_t rows, Arrays& arrays) const {
     const auto array = py::array::ensure(value);
     if (array && TryRead(array, rows, arrays)) return;
   }
-  if (!TryRead(conform_(value, rows), rows, arrays)) {
+  if (!TryRead(CallPython(conform_, value, py::int_(rows)), rows, arrays)) {
     throw py::type_error(py::str("{} could not be converted to plain arrays").format(name_));
   }
 }

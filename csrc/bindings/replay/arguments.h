@@ -20,6 +20,10 @@ using Shape = std::span<const py::ssize_t>;
 std::vector<int64_t> CopyOfIntegers(py::handle array);  // From int64.
 std::vector<double> CopyOfReals(py::handle array);      // From float32 or float64.
 
+// A float or a contiguous float64 array as float32, if that can hold it. Anything else as it is.
+// Most environments give such rewards, which makes them too common for a call into Python.
+py::object RoundedIfFloat64(py::handle value);
+
 // The arrays of one call, kept alive while the GIL is released.
 class Arrays {
  public:

@@ -1,5 +1,6 @@
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <numeric>
@@ -12,6 +13,7 @@
 #include "bindings/replay/arguments.h"
 #include "bindings/replay/bindings.h"
 #include "bindings/replay/exclusive.h"
+#include "bindings/replay/gil.h"
 #include "replay/buffer.h"
 #include "replay/errors.h"
 
@@ -70,16 +72,13 @@ Layout CheckedLayout(const std::vector<Argument>& arguments, const std::vector<u
   return layout;
 }
 
+// NumPy is not left to copy, as it would give up the GIL to do so: see gil.h.
 template <typename T>
 py::array ToArray(const std::vector<T>& values, const py::dtype& dtype) {
   const auto bytes = static_cast<py::ssize_t>(values.size() * sizeof(T));
-  return py::array(dtype, {bytes / dtype.itemsize()}, {}, values.data());
-}
-
-// Lends native memory to a Python callable, from a thread that has released the GIL.
-void Lend(const py::function& borrower, const void* data, size_t bytes, bool readonly) {
-  const py::gil_scoped_acquire gil;
-  borrower(py::memoryview::from_memory(const_cast<void*>(data), bytes, readonly));
+  py::array array(dtype, std::vector{bytes / dtype.itemsize()});
+  std::ranges::copy(values, static_cast<T*>(array.mutable_data()));
+  return array;
 }
 
 class BoundBuffer {
@@ -105,13 +104,14 @@ class BoundBuffer {
            py::handle truncated, py::handle valid) {
     const auto envs = env_ids.is_none() ? std::vector<int64_t>() : CopyOfIntegers(env_ids);
     const size_t rows = env_ids.is_none() ? config_.num_envs : envs.size();
+    const py::object rounded_reward = RoundedIfFloat64(reward);
     Arrays arrays(first_array_.back());
     for (const auto& [name, value] : {std::pair{kObs, obs},
                                       {kNextObs, next_obs},
                                       {kAction, action},
                                       {kExtras, extras},
                                       {kNextExtras, next_extras},
-                                      {kReward, reward},
+                                      {kReward, rounded_reward},
                                       {kTerminated, terminated},
                                       {kTruncated, truncated}}) {
       arguments_[name].Read(value, rows, arrays);
@@ -170,29 +170,23 @@ class BoundBuffer {
   }
 
   void Save(const py::function& write) {
-    exclusive_([&] {
-      buffer_->Save([&](const void* data, size_t bytes) { Lend(write, data, bytes, true); });
-    });
+    exclusive_.Lending(write, [&](const Writer& lend) { buffer_->Save(lend); });
   }
 
   void Load(const py::function& read_into) {
-    exclusive_([&] {
+    exclusive_.Lending(read_into, [&](const Reader& lend) {
       auto loaded = std::make_unique<Buffer>(config_);
-      loaded->Load([&](void* data, size_t bytes) { Lend(read_into, data, bytes, false); });
+      loaded->Load(lend);
       buffer_ = std::move(loaded);
     });
   }
 
   void SaveSampler(const py::function& write) {
-    exclusive_([&] {
-      buffer_->SaveSampler([&](const void* data, size_t bytes) { Lend(write, data, bytes, true); });
-    });
+    exclusive_.Lending(write, [&](const Writer& lend) { buffer_->SaveSampler(lend); });
   }
 
   void LoadSampler(const py::function& read_into) {
-    exclusive_([&] {
-      buffer_->LoadSampler([&](void* data, size_t bytes) { Lend(read_into, data, bytes, false); });
-    });
+    exclusive_.Lending(read_into, [&](const Reader& lend) { buffer_->LoadSampler(lend); });
   }
 
   // This and the next two give structs as tuples of their members.
@@ -248,9 +242,9 @@ class BoundBuffer {
     std::array<py::object, kId + 1> value;
     for (int name = kObs; name <= kId; ++name)
       value[name] = arguments_[name].Allocate(leading, arrays);
-    return batch_type_(value[kObs], value[kAction], value[kReward], value[kNextObs],
-                       value[kDiscount], value[kWeight], value[kId], value[kExtras],
-                       value[kNextExtras]);
+    return CallPython(batch_type_, value[kObs], value[kAction], value[kReward], value[kNextObs],
+                      value[kDiscount], value[kWeight], value[kId], value[kExtras],
+                      value[kNextExtras]);
   }
 
   const std::vector<Argument> arguments_;
