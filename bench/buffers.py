@@ -51,10 +51,11 @@ class Scale:
     growth: tuple[int, ...]
     seconds: float
     rounds: int
+    patience: float  # Seconds to wait for one measurement of memory.
 
 
-FULL = Scale(2**20, 2**15, (10**4, 10**5, 10**6, 10**7), seconds=0.25, rounds=7)
-TINY = Scale(2**10, 2**8, (10**3, 10**4), seconds=0.002, rounds=1)
+FULL = Scale(2**20, 2**15, (10**4, 10**5, 10**6, 10**7), seconds=0.25, rounds=7, patience=1800)
+TINY = Scale(2**10, 2**8, (10**3, 10**4), seconds=0.002, rounds=1, patience=120)
 
 
 def episode(observations: np.ndarray, action_size: int) -> list[Step]:
@@ -137,7 +138,9 @@ def report_growth_of_rss(factory: Factory, rows: int, steps: list[Step], pipe: C
     del buffer
 
 
-def bytes_per_transition(factory: Factory | None, rows: int, steps: list[Step]) -> str:
+def bytes_per_transition(
+    factory: Factory | None, rows: int, steps: list[Step], scale: Scale
+) -> str:
     """Measured in a process of its own, where no memory that another buffer freed is reused."""
     if factory is None:
         return ""
@@ -146,17 +149,27 @@ def bytes_per_transition(factory: Factory | None, rows: int, steps: list[Step]) 
     process = context.Process(target=report_growth_of_rss, args=(factory, rows, steps, sender))
     process.start()
     sender.close()
-    resident = receiver.recv()
-    process.join()
+    try:
+        # A forked child can inherit a lock that nobody will release.
+        if not receiver.poll(scale.patience):
+            raise TimeoutError(f"{factory} filled no buffer in {scale.patience} s")
+        resident = receiver.recv()
+    finally:
+        process.kill()
+        process.join()
     return f"{resident / rows:,.0f}"
 
 
 def memory_rows(names: list[str], scale: Scale) -> Iterator[list[str]]:
+    if scale is TINY:
+        # Spares each child seconds of Numba's compiling, but leaves freed memory for it to reuse.
+        FullBuffer(PRIORITIZED["Tianshou"], 256, vector_episode())
     for label, factories, rows, steps in (
         ("17 + 6 floats", UNIFORM | PRIORITIZED, scale.rows, vector_episode()),
         ("Atari, stack of 4", FRAME_STACKS, scale.atari_rows, atari_episode()),
     ):
-        yield [label, *(bytes_per_transition(factories.get(name), rows, steps) for name in names)]
+        sizes = (bytes_per_transition(factories.get(name), rows, steps, scale) for name in names)
+        yield [label, *sizes]
 
 
 def main() -> None:
