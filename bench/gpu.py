@@ -1,4 +1,4 @@
-"""The CUDA kernels beside plain PyTorch on the same GPU. Needs only torch and NumPy."""
+"""CUDA kernels and a SAC update beside plain PyTorch on one GPU. Needs only torch and NumPy."""
 
 import argparse
 import time
@@ -10,8 +10,16 @@ import torch
 from measure import Figure, alternate, print_conditions, print_table
 from torch import Tensor
 
-from fastrl.buffers import PrioritizedReplayBuffer
+from fastrl.algorithms.learner import Setup
+from fastrl.algorithms.sac import SAC
+from fastrl.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from fastrl.config.base import CompileMode
+from fastrl.config.off_policy import SACConfig
 from fastrl.cuda import find_gpu, missing
+from fastrl.cuda.placement import OnDevice
+from fastrl.engine import Compiler
+from fastrl.spec import SOLE_KEY, BoxActions, EnvSpec, FieldSpec
+from fastrl.training.feeders import DeviceFeeder, blank_batch
 
 GAMMA, LAM, ALPHA, BETA, EPS = 0.99, 0.95, 0.6, 0.4, 1e-6
 OBS_SIZE, ACTION_SIZE = 17, 6
@@ -93,6 +101,31 @@ def replay_calls(device, capacity: int, batch_size: int) -> dict[str, Call]:
     return {"fastrl": ours, "PyTorch": partial(plain.sample_and_update, priorities)}
 
 
+def sac_update(device, config: SACConfig, rows: int, mode: CompileMode) -> Call:
+    """What a run does for one gradient step: draw a batch and noise, and update."""
+    place, rng = OnDevice(device), np.random.default_rng(0)
+    bounds = {"low": (-1.0,) * ACTION_SIZE, "high": (1.0,) * ACTION_SIZE}
+    spec = EnvSpec(
+        fields={SOLE_KEY: FieldSpec(kind="vector", shape=(OBS_SIZE,), dtype="float32")},
+        actions=BoxActions(shape=(ACTION_SIZE,), dtype="float32", **bounds),
+        is_dict=False,
+    )
+    obs, never = rng.random((rows + 1, OBS_SIZE), np.float32), np.zeros(rows, bool)
+    buffer = ReplayBuffer(rows, device=device, seed=0)
+    buffer.extend(
+        obs={SOLE_KEY: obs[:-1]},
+        action=rng.random((rows, ACTION_SIZE), np.float32),
+        reward=rng.random(rows, np.float32),
+        next_obs={SOLE_KEY: obs[1:]},
+        terminated=never,
+        truncated=never,
+    )
+    feeder = DeviceFeeder(config, buffer, blank_batch(spec, config), place)
+    compiler = partial(Compiler(mode, place), around=feeder.around)
+    setup = Setup(spec=spec, encoder=None, rng=rng, compile=compiler, place=place)
+    return partial(feeder.feed, SAC(config, setup, feeder.transitions).update, 1, 0)
+
+
 def microseconds_per_call(device, call: Call, repeats: int) -> float:
     """From an idle device until it is idle again, so both launching and running count."""
     call()
@@ -138,6 +171,13 @@ def main() -> None:
         if not lacks:
             graphs = {contender: device.capture(call) for contender, call in calls.items()}
             rows.append([f"{name}, as CUDA graphs", *compare(device, graphs, repeats, rounds)])
+    config = SACConfig(batch_size=size, hidden=(size, size))
+    updates = {
+        "fastrl": sac_update(device, config, capacity, "off" if lacks else "jit"),
+        "PyTorch": sac_update(device, config, capacity, "off"),
+    }
+    name = f"SAC {size} x {size}, batch {size}: one graph against the same code run eagerly"
+    rows.append([name, *compare(device, updates, repeats, rounds)])
     print_table(["Work", "fastrl", "PyTorch", "PyTorch / fastrl"], rows)
 
 

@@ -21,13 +21,14 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
 class A2C:
     def __init__(self, config: A2CConfig, setup: Setup, rollout: RolloutBuffer) -> None:
         self.config = config
+        place = setup.place
         self.network = ActorCritic(config, setup)
         self.policy = self.network.policy
         self.estimator = AdvantageEstimator(
             config, self.network, rollout, corrects_lag=config.collect == "async"
         )
-        self.knobs = Knobs(value_coef=config.value_coef, entropy_coef=config.entropy_coef)
-        self.meter = Meter("policy_loss", "value_loss", "entropy", "grad_norm")
+        self.knobs = Knobs(place, value_coef=config.value_coef, entropy_coef=config.entropy_coef)
+        self.meter = Meter("policy_loss", "value_loss", "entropy", "grad_norm", place=place)
         self.gradient_steps = 0
         self._compiled_step = setup.compile(self._gradient_step)
 

@@ -1,6 +1,7 @@
 """A stochastic policy beside a state-value network, as the on-policy algorithms share it."""
 
-import numpy as np
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,12 +10,13 @@ from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.engine import Optimizer
 from fastrl.nets.distributions import Categorical, Gaussian
 from fastrl.nets.heads import GaussianHead
-from fastrl.nets.inputs import Tensors, as_tensors
+from fastrl.nets.inputs import Tensors
 from fastrl.nets.native import native_keys, native_mlp
 from fastrl.nets.trunk import dense, init_orthogonal
-from fastrl.spec import Array, BoxActions, Observations
+from fastrl.spec import BoxActions
 
 _ROWS_PER_FORWARD = 256  # Bounds a CNN's activations.
+_MLP_ROWS_PER_FORWARD = 65_536
 
 
 class ActorCritic(nn.Module):
@@ -36,12 +38,15 @@ class ActorCritic(nn.Module):
         if isinstance(policy.head, GaussianHead):
             nn.init.constant_(policy.head.log_std, config.initial_log_std)
 
+        place = setup.place
+        place.adopt(self)
         actor = list(policy.parameters())
         critic = list(self.parameters())[len(actor) :]
         groups = [actor, critic] if len(config.optimizers) == 2 else [actor + critic]
-        self.optimizers = [Optimizer(*pair) for pair in zip(groups, config.optimizers, strict=True)]
+        pairs = zip(groups, config.optimizers, strict=True)
+        self.optimizers = [Optimizer(group, settings, place) for group, settings in pairs]
         self._native_value = None
-        if self.value_trunk.is_mlp:
+        if self.value_trunk.is_mlp and place.is_host:
             self._native_value = native_mlp(policy.inputs, self.value_trunk, self.value_output)
 
     def forward(self, obs: Tensors) -> tuple[Categorical | Gaussian, Tensor]:
@@ -53,18 +58,22 @@ class ActorCritic(nn.Module):
             features = self.value_trunk(prepared)
         return distribution, self.value_output(features).squeeze(1)
 
-    def values(self, obs: Observations) -> Array:
-        """[B], for a batch of any size."""
+    def values(self, obs: dict[str, Any]) -> Any:
+        """[B], for a batch of any size. It takes and gives the placement's operands."""
         if self._native_value is not None:
             arrays = [obs[key] for key in native_keys(self.policy.inputs)]
             return self._native_value.forward(arrays).ravel()
-        parts = [tensor.split(_ROWS_PER_FORWARD) for tensor in as_tensors(obs).values()]
+        rows = _MLP_ROWS_PER_FORWARD if self.value_trunk.is_mlp else _ROWS_PER_FORWARD
+        parts = [torch.as_tensor(values).split(rows) for values in obs.values()]
         chunks = [dict(zip(obs, chunk, strict=True)) for chunk in zip(*parts, strict=True)]
-        return np.concatenate([self._values_through_torch(chunk) for chunk in chunks])
+        return self.policy.place.concatenate(
+            [self._values_through_torch(chunk) for chunk in chunks]
+        )
 
     @torch.no_grad()
-    def _values_through_torch(self, obs: Tensors) -> Array:
-        return self.value_output(self.value_trunk(self.policy.inputs(obs))).numpy().ravel()
+    def _values_through_torch(self, obs: Tensors) -> Any:
+        values = self.value_output(self.value_trunk(self.policy.inputs(obs)))
+        return self.policy.place.operand(values.flatten())
 
     def follow_schedules(self, progress: float) -> None:
         for optimizer in self.optimizers:

@@ -1,7 +1,7 @@
 """From a rollout to the samples that a policy gradient learns from."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 from fastrl.algorithms.actor_critic import ActorCritic
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import OnPolicyConfig
-from fastrl.nets.inputs import Tensors, as_tensors
-from fastrl.nets.normalizer import LIMIT, Normalizer
+from fastrl.nets.inputs import Tensors
+from fastrl.nets.normalizer import LIMIT, Normalizer, TensorNormalizer
 from fastrl.returns import gae, vtrace
 from fastrl.spec import Array, Observations
 
@@ -84,32 +84,45 @@ class AdvantageEstimator:
         self._obs: Observations = rollout.flat("obs")
         self._valid: Array = rollout.flat("valid")
         self._scale_reward = RewardScaler(config.num_envs, config.gamma)
-        self._returns = Normalizer(1)  # Stays the identity unless values are normalised.
-        self._value_mean = self._returns.mean.numpy()
-        self._value_scale = self._returns.scale.numpy()
+        self._place = place = network.policy.place
+        # Stays the identity unless values are normalised.
+        self._returns = Normalizer(1) if place.is_host else TensorNormalizer(1)
+        place.adopt(self._returns)
+        self._value_mean = place.operand(self._returns.mean)
+        self._value_scale = place.operand(self._returns.scale)
+
+        obs = {key: place.feed(values) for key, values in self._obs.items()}
+        rest = {name: place.feed(rollout.flat(name)) for name in ("action", "log_prob", "valid")}
+        self._feeds = [*obs.values(), *rest.values()]
         shape = config.horizon, config.num_envs
-        self._value, self._advantage, self._target = (np.zeros(shape, np.float32) for _ in range(3))
-        self.samples = Samples(
-            obs=as_tensors(self._obs),
-            action=torch.from_numpy(rollout.flat("action")),
-            log_prob=torch.from_numpy(rollout.flat("log_prob")),
-            valid=torch.from_numpy(self._valid),
-            value=torch.from_numpy(self._value).flatten(),
-            advantage=torch.from_numpy(self._advantage).flatten(),
-            target=torch.from_numpy(self._target).flatten(),
+        value, advantage, target = (torch.zeros(shape, device=place.device) for _ in range(3))
+        self.samples = samples = Samples(
+            obs={key: feed.tensor for key, feed in obs.items()},
+            **{name: feed.tensor for name, feed in rest.items()},
+            value=value.flatten(),
+            advantage=advantage.flatten(),
+            target=target.flatten(),
         )
+        self._value, self._advantage, self._target = map(place.operand, (value, advantage, target))
+        self._placed_obs = {key: place.operand(values) for key, values in samples.obs.items()}
+        self._placed_valid = place.operand(samples.valid.view(shape))
 
     def refresh(self, last_obs: Observations) -> None:
         """Takes in a full rollout, whose last step led to `last_obs`."""
-        config, rollout, network = self._config, self._rollout, self._network
-        reward, valid = rollout["reward"], rollout["valid"]
+        config, rollout, network, place = self._config, self._rollout, self._network, self._place
+        reward, valid = rollout["reward"], self._placed_valid
         terminated, truncated = rollout["terminated"], rollout["truncated"]
         network.policy.inputs.observe(self._obs, self._valid)
         if config.normalize_reward:
-            reward = self._scale_reward(reward, terminated | truncated, valid)
+            reward = self._scale_reward(reward, terminated | truncated, rollout["valid"])
+        if not place.is_host:
+            for feed in self._feeds:
+                feed.send()
+            reward, terminated, truncated = map(place.operand, (reward, terminated, truncated))
+            last_obs = {key: place.operand(values) for key, values in last_obs.items()}
 
         # The row after an episode's end holds its final observation, so time limits bootstrap.
-        values = np.concatenate([network.values(self._obs), network.values(last_obs)])
+        values = place.concatenate([network.values(self._placed_obs), network.values(last_obs)])
         values = values.reshape(-1, config.num_envs)
         self._value[:] = values[:-1]
         if config.normalize_value:
@@ -122,20 +135,21 @@ class AdvantageEstimator:
             else gae(*steps, gamma=gamma, lam=lam, valid=valid)
         )
         if config.normalize_value:
-            self._returns.update(target.reshape(-1, 1), self._valid)
+            self._returns.update(target.reshape(-1, 1), valid.ravel())
             target = (target - self._value_mean) * self._value_scale
         self._target[:] = target
 
     @torch.no_grad()
-    def _log_ratio(self) -> Array:
+    def _log_ratio(self) -> Any:
         """[T, N]: how much likelier each action is now than when it was taken."""
         samples = self.samples
         log_prob = self._network.policy(samples.obs).log_prob(samples.action)
-        return (log_prob - samples.log_prob).numpy().reshape(self._value.shape)
+        return self._place.operand(log_prob - samples.log_prob).reshape(self._value.shape)
 
     def explained_variance(self) -> dict[str, float]:
         """How much of the latest targets' variance the critic foresaw, where they vary."""
-        target, value = self._target.ravel()[self._valid], self._value.ravel()[self._valid]
+        samples, read = self.samples, self._place.read
+        target, value = read(samples.target)[self._valid], read(samples.value)[self._valid]
         if len(target) < 2 or (variance := target.var()) == 0:
             return {}
         return {"explained_variance": float(1 - (target - value).var() / variance)}

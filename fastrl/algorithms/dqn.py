@@ -14,14 +14,16 @@ class DQN:
     def __init__(self, config: DQNConfig, setup: Setup, batch: Transitions) -> None:
         self.config = config
         self.batch = batch
+        place = setup.place
         self.policy = setup.make_policy(
             config, "q", dueling=config.dueling, candidates=config.candidates
         )
-        self.optimizer = Optimizer(self.policy.parameters(), config.main_optimizer)
+        place.adopt(self.policy)
+        self.optimizer = Optimizer(self.policy.parameters(), config.main_optimizer, place)
         self.target = Target(self.policy, self.optimizer, shared=self.policy.inputs)
-        self.td = TemporalDifference(config, batch)
-        self.knobs = Knobs(tau=config.tau)
-        self.meter = Meter("critic_loss", "q", "grad_norm")
+        self.td = TemporalDifference(config, batch, place)
+        self.knobs = Knobs(place, tau=config.tau)
+        self.meter = Meter("critic_loss", "q", "grad_norm", place=place)
         self.gradient_steps = 0
         self._target_updates = 0
         self._compiled_step = setup.compile(self._gradient_step)

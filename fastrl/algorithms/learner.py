@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.base import RunConfig
+from fastrl.cuda.placement import HOST, Placement
 from fastrl.engine import Optimizer, Update
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.critics import Critics
@@ -22,6 +24,7 @@ class Setup:
     encoder: Encoder | None
     rng: np.random.Generator
     compile: Callable[[Callable[[], None]], Update]
+    place: Placement = HOST  # Adopts the networks, and holds all else that an update touches.
 
     def make_policy(self, config: RunConfig, head: str, **options: Any) -> Policy:
         architecture = Architecture(
@@ -65,7 +68,21 @@ class OffPolicyLearner(Learner, Protocol):
         """Brings all that follows a schedule up to date."""
 
     def update(self) -> None:
-        """One gradient step."""
+        """One gradient step: one call of a compiled update, outside which the batch is not read."""
+
+
+def empty_rollout(spec: EnvSpec, horizon: int, num_envs: int) -> RolloutBuffer:
+    numbers, flags = np.zeros(num_envs, np.float32), np.zeros(num_envs, bool)
+    example = {
+        "obs": spec.zeros(num_envs),
+        "action": spec.zero_actions(num_envs),
+        "log_prob": numbers,
+        "reward": numbers,
+        "terminated": flags,
+        "truncated": flags,
+        "valid": flags,
+    }
+    return RolloutBuffer(horizon, num_envs, example=example)
 
 
 def learning_rates(*optimizers: Optimizer) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,23 +53,27 @@ class PPO:
         self.config = config
         self.rng = setup.rng
         self.rollout = rollout
+        place = setup.place
         self.network = ActorCritic(config, setup)
         self.policy = self.network.policy
         self.estimator = AdvantageEstimator(config, self.network, rollout)
         self.knobs = Knobs(
+            place,
             clip=config.clip,
             value_clip=config.value_clip or 0,
             value_coef=config.value_coef,
             entropy_coef=config.entropy_coef,
         )
-        self.meter = Meter("policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm")
-        self.rows = torch.zeros(config.rows_per_update, dtype=torch.int64)
+        names = "policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm"
+        self.meter = Meter(*names, place=place)
+        self.rows = place.feed(np.zeros(config.rows_per_update, np.int64))
+        self._minibatch_rows = self.rows.tensor
         self.gradient_steps = 0
         self._compiled_step = setup.compile(self._gradient_step)
 
     def _gradient_step(self) -> None:
         config, knobs = self.config, self.knobs
-        batch = self.estimator.samples.take(self.rows)
+        batch = self.estimator.samples.take(self._minibatch_rows)
         with training_mode(self.network):
             distribution, value = self.network(batch.obs)
         log_ratio = torch.where(
@@ -97,25 +102,35 @@ class PPO:
         self.network.follow_schedules(progress)
         self.knobs.set("clip", scheduled(config.clip, config.clip_schedule, progress))
         self.estimator.refresh(last_obs)
+        adapting = [each for each in self.network.optimizers if each.config.schedule == "adaptive"]
         for _ in range(config.epochs):
-            kl = self._epoch()
-            for optimizer in self.network.optimizers:
-                if optimizer.config.schedule == "adaptive":
-                    lr = adapted_lr(optimizer.knobs.get("lr"), kl, config.desired_kl)
-                    optimizer.knobs.set("lr", lr)
+            if not adapting and not config.target_kl:
+                self._epoch()
+                continue
+            kl = self._kl_of_epoch()
+            for optimizer in adapting:
+                lr = adapted_lr(optimizer.knobs.get("lr"), kl, config.desired_kl)
+                optimizer.knobs.set("lr", lr)
             if config.target_kl and kl > config.target_kl:
                 break
         self.meter.require_finite()
 
-    def _epoch(self) -> float:
-        """One pass over the rollout. Gives its mean KL."""
-        kl_before, rows = self.meter.total("kl"), self.rows.numpy()
-        minibatches = self.rollout.minibatches(len(rows), self.rng)
+    def _epoch(self) -> int:
+        """One pass over the rollout. Gives its number of steps."""
+        rows = self.rows
+        minibatches = self.rollout.minibatches(len(rows.array), self.rng)
         for minibatch in minibatches:
-            rows[:] = minibatch
+            rows.array[:] = minibatch
+            rows.send()
             self._compiled_step()
         self.gradient_steps += len(minibatches)
-        return (self.meter.total("kl") - kl_before) / len(minibatches)
+        return len(minibatches)
+
+    def _kl_of_epoch(self) -> float:
+        """Runs one, and waits for its mean KL."""
+        before = self.meter.total("kl")
+        steps = self._epoch()
+        return (self.meter.total("kl") - before) / steps
 
     def pop_metrics(self) -> dict[str, float]:
         rates = learning_rates(*self.network.optimizers)

@@ -29,21 +29,26 @@ class SAC:
     def __init__(self, config: SACConfig, setup: Setup, batch: Transitions) -> None:
         self.config = config
         self.batch = batch
+        place = setup.place
         self.rng = setup.rng
         self.policy = policy = setup.make_policy(config, "squashed_gaussian")
         self.critics = setup.make_critics(policy, config.critics, with_action=True)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature)))
+        if config.value_network:
+            self.value = setup.make_critics(policy, 1, with_action=False)
+            place.adopt(self.value)
+        place.adopt(policy, self.critics)
+        log_temperature = torch.tensor(math.log(config.temperature))
+        self.log_temperature = nn.Parameter(log_temperature.to(place.device))
 
         main, critic = config.main_optimizer, config.critic_optimizer_config
-        self.actor_optimizer = Optimizer(policy.parameters(), main)
-        self.critic_optimizer = Optimizer(self.critics.parameters(), critic)
+        self.actor_optimizer = Optimizer(policy.parameters(), main, place)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), critic, place)
         undecayed = replace(main, weight_decay=0, max_grad_norm=None)
-        self.temperature_optimizer = Optimizer([self.log_temperature], undecayed)
+        self.temperature_optimizer = Optimizer([self.log_temperature], undecayed, place)
         self.optimizers = [self.actor_optimizer, self.critic_optimizer, self.temperature_optimizer]
         names = ["critic_loss", "q", "policy_loss", "entropy", "temperature"]
         if config.value_network:
-            self.value = setup.make_critics(policy, 1, with_action=False)
-            self.value_optimizer = Optimizer(self.value.parameters(), critic)
+            self.value_optimizer = Optimizer(self.value.parameters(), critic, place)
             self.optimizers.append(self.value_optimizer)
             self.target = Target(self.value, self.value_optimizer)
             names.append("value_loss")
@@ -52,12 +57,13 @@ class SAC:
 
         entropy = config.target_entropy
         self.knobs = Knobs(
+            place,
             tau=config.critic_tau or config.tau,
             target_entropy=-setup.spec.actions.width if entropy is None else entropy,
         )
-        self.td = TemporalDifference(config, batch)
-        self.noise = np.zeros((2, *batch.action.shape), np.float32)
-        self.meter = Meter(*names)
+        self.td = TemporalDifference(config, batch, place)
+        self.noise = place.feed(np.zeros((2, *batch.action.shape), np.float32))
+        self.meter = Meter(*names, place=place)
         self.gradient_steps = 0
         self._compiled_step = setup.compile(self._gradient_step)
 
@@ -72,7 +78,7 @@ class SAC:
 
     def _gradient_step(self) -> None:
         config, batch = self.config, self.batch
-        noise, next_noise = torch.from_numpy(self.noise)
+        noise, next_noise = self.noise.tensor
         temperature = self.log_temperature.detach().exp()
         prepared = self.policy.inputs(batch.obs)
 
@@ -106,7 +112,8 @@ class SAC:
             optimizer.follow_schedule(self.config.progress_at(env_steps))
 
     def update(self) -> None:
-        self.rng.standard_normal(dtype=np.float32, out=self.noise)
+        self.rng.standard_normal(dtype=np.float32, out=self.noise.array)
+        self.noise.send()
         self._compiled_step()
         self.gradient_steps += 1
         self.meter.require_finite()

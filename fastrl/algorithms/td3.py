@@ -23,23 +23,27 @@ class TD3:
     def __init__(self, config: TD3Config, setup: Setup, batch: Transitions) -> None:
         self.config = config
         self.batch = batch
+        place = setup.place
         self.rng = setup.rng
         self.policy = policy = setup.make_policy(config, "deterministic")
         self.critics = setup.make_critics(policy, config.critics, with_action=True)
-        self.actor_optimizer = Optimizer(policy.parameters(), config.main_optimizer)
-        self.critic_optimizer = Optimizer(self.critics.parameters(), config.critic_optimizer_config)
+        place.adopt(policy, self.critics)
+        main, critic = config.main_optimizer, config.critic_optimizer_config
+        self.actor_optimizer = Optimizer(policy.parameters(), main, place)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), critic, place)
         self.actor_target = Target(policy, self.actor_optimizer, shared=policy.inputs)
         self.critic_target = Target(self.critics, self.critic_optimizer)
-        self.td = TemporalDifference(config, batch)
+        self.td = TemporalDifference(config, batch, place)
         self.knobs = Knobs(
+            place,
             tau=config.tau,
             critic_tau=config.critic_tau or config.tau,
             deviation=config.target_noise,
             clip=config.target_noise_clip,
         )
-        self.noise = np.zeros(batch.action.shape, np.float32)
-        self.critic_meter = Meter("critic_loss", "q", "critic_grad_norm")
-        self.actor_meter = Meter("policy_loss", "grad_norm")
+        self.noise = place.feed(np.zeros(batch.action.shape, np.float32))
+        self.critic_meter = Meter("critic_loss", "q", "critic_grad_norm", place=place)
+        self.actor_meter = Meter("policy_loss", "grad_norm", place=place)
         self.gradient_steps = 0
         self._full_step = setup.compile(self._train_both)
         self._critic_step = setup.compile(self._train_critics) if config.policy_delay > 1 else None
@@ -49,7 +53,7 @@ class TD3:
         with torch.no_grad():
             next_action = smoothed(
                 self.actor_target.network(batch.next_obs).action,
-                torch.from_numpy(self.noise),
+                self.noise.tensor,
                 deviation=knobs.deviation,
                 clip=knobs.clip,
             )
@@ -75,7 +79,8 @@ class TD3:
 
     def update(self) -> None:
         if self.config.target_noise:
-            self.rng.standard_normal(dtype=np.float32, out=self.noise)
+            self.rng.standard_normal(dtype=np.float32, out=self.noise.array)
+            self.noise.send()
         self.gradient_steps += 1
         if self._critic_step and self.gradient_steps % self.config.policy_delay:
             self._critic_step()

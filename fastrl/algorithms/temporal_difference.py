@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastrl.algorithms.learner import require_same_shape
 from fastrl.config.off_policy import CriticLoss, OffPolicyConfig
+from fastrl.cuda.placement import HOST, Placement
 from fastrl.engine import Knobs
 from fastrl.nets.distributions import total
 from fastrl.nets.inputs import Tensors
@@ -35,10 +36,13 @@ def td_loss(error: Tensor, weight: Tensor, kind: CriticLoss) -> Tensor:
 
 
 class TemporalDifference:
-    def __init__(self, config: OffPolicyConfig, batch: Transitions) -> None:
+    def __init__(
+        self, config: OffPolicyConfig, batch: Transitions, place: Placement = HOST
+    ) -> None:
         self._batch = batch
         self._kind = config.critic_loss
         self._knobs = Knobs(
+            place,
             low=-torch.inf if config.min_return is None else config.min_return,
             high=torch.inf if config.max_return is None else config.max_return,
         )

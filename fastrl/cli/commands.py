@@ -86,15 +86,16 @@ def info(arguments: list[str]) -> None:
     import torch
 
     from fastrl import _core
+    from fastrl.cuda import missing
     from fastrl.engine.cache import cache_entries, cache_folder
     from fastrl.engine.compiler import find_cpp_compiler
     from fastrl.runs.machine import describe_machine
 
     sizes = [entry.stat().st_size for entry in cache_entries()]
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no device"
+    lacks = ", and ".join(missing())
     facts = describe_machine() | {
         "simd": f"{_core.simd_variant()} (of {', '.join(_core.simd_variants())})",
-        "cuda": f"{gpu}; torch is built for {torch.version.cuda or 'the CPU only'}",
+        "cuda": lacks or f"{torch.cuda.get_device_name()}, with torch for {torch.version.cuda}",
         "compiler": find_cpp_compiler() or "none, so updates run eagerly",
         "cache": f"{cache_folder()} ({len(sizes)} updates, {sum(sizes) / 1e6:.1f} MB)",
     }

@@ -13,7 +13,7 @@ Actor: TypeAlias = Callable[[Observations, Array | None], tuple[Array, Array]]
 
 def make_actor(policy: Policy) -> Actor:
     """One native call for an MLP, and torch for other networks. Either follows the weights."""
-    if policy.architecture.candidates or not policy.trunk.is_mlp:
+    if policy.architecture.candidates or not policy.trunk.is_mlp or not policy.place.is_host:
         return policy.step
     step = policy.head.native_step(native_mlp(policy.inputs, policy.trunk, policy.head.output))
     keys = native_keys(policy.inputs)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from fastrl.algorithms.learner import empty_rollout
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.collect.actor import make_actor
 from fastrl.collect.background import Background
-from fastrl.collect.rollouts import empty_rollout
 from fastrl.collect.snapshot import Snapshot
 from fastrl.collect.stopwatch import Stopwatch
 from fastrl.config.on_policy import OnPolicyConfig

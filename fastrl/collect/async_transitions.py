@@ -27,7 +27,9 @@ class AsyncTransitionCollector:
         round_steps = max(_LEAST_ROUND_STEPS, math.ceil(config.train_every / envs.num_envs))
         self.stopwatch = Stopwatch()
         self.background = Background(self, envs, snapshot, round_steps, config.steps)
-        self.env_steps = 0  # As of the last round handed out.
+        self.env_steps = 0  # Handed out, of those that are `_collected`.
+        self._collected = 0
+        self._burst_steps = max(envs.num_envs, config.train_every)
         self._envs = envs
         self._config = config
         self._inputs = policy.inputs
@@ -40,12 +42,18 @@ class AsyncTransitionCollector:
         self._unobserved: deque[tuple[Observations, Array]] = deque()
 
     def collect(self, out: ReplayBuffer) -> None:
-        """Waits until another round is in the buffer, which must be the same one each time."""
-        self._buffer = out
-        self.env_steps = self.background.next_round()
-        self.stopwatch.lap("waiting")
-        for _ in range(len(self._unobserved)):
-            self._inputs.observe(*self._unobserved.popleft())
+        """Hands out one burst's steps, first waiting for a round if the last is used up.
+
+        So targets, schedules and logs move as in sync. `out` must be the same buffer each time.
+        """
+        self.background.raise_error()
+        if self.env_steps == self._collected:
+            self._buffer = out
+            self._collected = self.background.next_round()
+            self.stopwatch.lap("waiting")
+            for _ in range(len(self._unobserved)):
+                self._inputs.observe(*self._unobserved.popleft())
+        self.env_steps = min(self.env_steps + self._burst_steps, self._collected)
 
     def act(self, envs: Array, numbers: Array) -> Array:
         if not self._config.learns_next_action:  # Otherwise `store` had to choose already.

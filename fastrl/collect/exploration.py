@@ -147,7 +147,7 @@ class ParameterNoise(Part):
     def _redraw(self) -> None:
         self._episodes = 0
         self._direction = [
-            torch.as_tensor(self._rng.standard_normal(weights.shape, np.float32))
+            self._policy.place.tensor(self._rng.standard_normal(weights.shape, np.float32))
             for weights in self._policy.parameters()
         ]
         self._perturb()

@@ -7,21 +7,7 @@ from fastrl.collect.actor import make_actor
 from fastrl.collect.stopwatch import Stopwatch
 from fastrl.envs import Envs, Step
 from fastrl.nets.policy import Policy
-from fastrl.spec import EnvSpec, Observations
-
-
-def empty_rollout(spec: EnvSpec, horizon: int, num_envs: int) -> RolloutBuffer:
-    numbers, flags = np.zeros(num_envs, np.float32), np.zeros(num_envs, bool)
-    example = {
-        "obs": spec.zeros(num_envs),
-        "action": spec.zero_actions(num_envs),
-        "log_prob": numbers,
-        "reward": numbers,
-        "terminated": flags,
-        "truncated": flags,
-        "valid": flags,
-    }
-    return RolloutBuffer(horizon, num_envs, example=example)
+from fastrl.spec import Observations
 
 
 class RolloutCollector:

@@ -4,6 +4,8 @@ import copy
 
 import torch
 
+from fastrl.collect.host_copy import acts_on_host, tensors_of
+from fastrl.cuda.placement import HOST
 from fastrl.nets.policy import Policy
 
 
@@ -12,8 +14,9 @@ class Snapshot:
 
     def __init__(self, original: Policy) -> None:
         self.policy = copy.deepcopy(original)
-        self._sources = [each.detach() for each in (*original.parameters(), *original.buffers())]
-        self._own = [each.detach() for each in (*self.policy.parameters(), *self.policy.buffers())]
+        if acts_on_host(original):
+            HOST.adopt(self.policy)
+        self._sources, self._own = tensors_of(original), tensors_of(self.policy)
         self._published: tuple[int, list[torch.Tensor]] = -1, []
         self.version = -1
 
@@ -23,7 +26,9 @@ class Snapshot:
 
     def publish(self) -> None:
         """Offers the original's weights and statistics as the next version, counted from 0."""
-        self._published = self._published[0] + 1, [each.clone() for each in self._sources]
+        pairs = zip(self._sources, self._own, strict=True)
+        copies = [source.to(own.device, copy=True) for source, own in pairs]
+        self._published = self._published[0] + 1, copies
 
     def catch_up(self) -> None:
         version, tensors = self._published

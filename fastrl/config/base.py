@@ -1,5 +1,6 @@
 """The settings that every algorithm has, and those of a separately tuned critic."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
@@ -60,12 +61,12 @@ class RunConfig:
     weight_decay: float = setting(0.0, "L2 penalty; decoupled with adamw.", low=0)
     max_grad_norm: float | None = setting(None, "Clip the gradient's norm to this.", above=0)
 
-    device: Literal["auto", "cpu"] = setting("auto", "Where the learner runs.")
+    device: str = setting("auto", "For the learner: cpu, cuda or cuda:N; auto chooses by its size.")
     threads: int | None = setting(
         None, "For torch and EnvPool; none chooses by the size of the work.", low=1, high=1024
     )
     precision: Precision = setting("fp32", "Of the hidden layers' products during updates.")
-    compile: CompileMode = setting("auto", "auto is aot, or off where that is not possible.")
+    compile: CompileMode = setting("auto", "auto is aot (jit on a GPU), or off if that fails.")
     collect: Literal["sync", "async"] = setting(
         "sync", "async steps whichever envs are ready, while the learner updates."
     )
@@ -87,6 +88,8 @@ class RunConfig:
     def __post_init__(self) -> None:
         for name, declared in settings_of(type(self)).items():
             object.__setattr__(self, name, declared.convert(getattr(self, name)))
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
+            raise UsageError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if len(self.hidden) > MAX_LAYERS:
             raise UsageError(f"hidden has {len(self.hidden)} layers; the limit is {MAX_LAYERS}")
         if self.collect == "async" and (self.env_batch or 1) > self.num_envs:

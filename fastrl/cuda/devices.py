@@ -4,6 +4,7 @@ All that differs between the two is here, so tests without a GPU cover the rest 
 """
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
@@ -14,6 +15,7 @@ from fastrl import _cuda
 from fastrl.errors import UsageError
 
 Wait: TypeAlias = Callable[[], None]
+Work: TypeAlias = Callable[[], object]
 
 
 class Device(Protocol):
@@ -30,8 +32,11 @@ class Device(Protocol):
 
     def is_capturing(self) -> bool: ...
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Records what `work` launches, without running it. Gives a function that replays that."""
+    def capture(self, work: Work, warm_up: Work = lambda: None) -> Callable[[], None]:
+        """Records what `work` launches, without running it. Gives a function that replays that.
+
+        `warm_up` is run first, on the same stream, for libraries that set themselves up lazily.
+        """
 
 
 class Gpu:
@@ -66,10 +71,17 @@ class Gpu:
         with torch.cuda.device(self.place):
             return torch.cuda.is_current_stream_capturing()
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.place), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-            work()
+    def capture(self, work: Work, warm_up: Work = lambda: None) -> Callable[[], None]:
+        gc.collect()  # Freeing an older graph during the capture would spoil it.
+        with torch.cuda.device(self.place):
+            graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                warm_up()
+            side.synchronize()
+            # By default, another thread's use of the GPU would spoil it too.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                work()
         return graph.replay
 
 
@@ -117,7 +129,8 @@ class Emulator:
     def is_capturing(self) -> bool:
         return self._recorded is not None
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+    def capture(self, work: Work, warm_up: Work = lambda: None) -> Callable[[], None]:
+        warm_up()
         launches = self._recorded = []
         try:
             work()

@@ -7,7 +7,8 @@ stack, which keeps a start from the cache short.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,13 +48,33 @@ def capture(update: Callable[[], None]) -> Capture:
     """Runs `update` once to record it, then undoes all that it wrote."""
     recorder = _Recorder()
     try:
-        with torch.random.fork_rng(devices=[]), _HostReadGuard(), recorder:
+        # A GPU's backward pass would otherwise run on another thread.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, torch.random.fork_rng(devices=[]), _HostReadGuard(), recorder:
             update()
     finally:
         for tensor, original in zip(recorder.inputs, recorder.originals, strict=True):
             tensor.copy_(original)
     recorder.graph.output(())
     return Capture(fx.GraphModule({}, recorder.graph), recorder.inputs)
+
+
+@contextmanager
+def restoring(tensors: list[Tensor]) -> Iterator[None]:
+    originals = [tensor.clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.copy_(original)
+
+
+def require_on(device: torch.device, captured: Capture) -> None:
+    """A CUDA graph would keep the value that a host tensor had when it was captured."""
+    layouts = [node.meta.get("layout") for node in captured.graph.graph.nodes if node.users]
+    used = {layout.device for layout in layouts if layout and layout.shape}  # Not constants.
+    if others := used.union(tensor.device.type for tensor in captured.inputs) - {device.type}:
+        raise CaptureError(f"it uses a tensor on {min(others)}, not {device}")
 
 
 def _storage_of(tensor: Tensor) -> Hashable:

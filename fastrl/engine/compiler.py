@@ -8,21 +8,23 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
-from filelock import FileLock
 
 from fastrl.config.base import CompileMode
-from fastrl.engine.binaries import load_update
+from fastrl.cuda.placement import HOST, OnDevice, Placement
+from fastrl.engine.binaries import is_native, load_update
 from fastrl.engine.cache import entry_for
-from fastrl.engine.capture import Capture, CaptureError, capture
+from fastrl.engine.capture import Capture, CaptureError, capture, require_on, restoring
+from fastrl.engine.graphs import Graph
 from fastrl.errors import UsageError
 
 Update: TypeAlias = Callable[[], Any]
+Around: TypeAlias = Callable[[Update], None]  # Calls the update, between kernels of fastrl's.
 
 logger = logging.getLogger(__name__)
 
@@ -41,22 +43,31 @@ def find_cpp_compiler() -> str | None:
 
 
 class Compiler:
-    """Compiles a run's updates in one mode. `auto` is `aot` where that works, else `off`."""
+    """Compiles a run's updates in one mode.
 
-    def __init__(self, mode: CompileMode) -> None:
-        self.mode = "aot" if mode == "auto" else mode
+    `auto` is `aot` on the host and `jit` on a GPU where that works, else `off`.
+    """
+
+    def __init__(self, mode: CompileMode, place: Placement = HOST) -> None:
+        if mode == "aot" and not place.is_host:
+            raise UsageError("compile aot is for the CPU; on a GPU use auto, jit or off")
+        self.mode = ("aot" if place.is_host else "jit") if mode == "auto" else mode
         self._may_fall_back = mode == "auto"
+        self._place = place
 
-    def __call__(self, update: Callable[[], None]) -> Update:
+    def __call__(self, update: Callable[[], None], around: Around | None = None) -> Update:
         """A call that does what `update` does. Compiling itself changes no tensor.
 
         `update` must run the same operations on the same tensors each time: Python values and
-        branches are fixed as they are now.
+        branches are fixed as they are now. `around` is for a GPU, and joins the update's graph.
         """
+        eager = partial(around, update) if around else update
         if self.mode == "off":
-            return update
+            return eager
         try:
             captured = capture(update)
+            if isinstance(self._place, OnDevice):
+                return _as_graph(captured, self._place, around)
             return _ahead_of_time(captured) if self.mode == "aot" else _just_in_time(captured)
         except (CaptureError, _UnavailableError) as error:
             cause = f"the update cannot be compiled: {error}"
@@ -64,13 +75,27 @@ class Compiler:
                 raise UsageError(f"{cause}; use --compile off") from error
             logger.warning("Running eagerly, which is slower, because %s.", cause)
             self.mode = "off"
-            return update
+            return eager
+
+
+def _as_graph(captured: Capture, place: OnDevice, around: Around | None) -> Update:
+    require_on(place.device, captured)
+    compiled = _just_in_time(captured)
+    if around:  # It draws from a buffer, so it cannot be recorded while that is empty.
+        return Graph(place.gpu, captured, compiled, partial(around, compiled))
+    graph = Graph(place.gpu, captured, compiled, compiled)
+    graph.record()
+    return graph
 
 
 def _ahead_of_time(captured: Capture) -> Update:
     entry = entry_for(captured.describe())
     if update := load_update(entry, captured.inputs):
+        if not is_native(update):
+            _warn_of_fallback(entry.parent)
         return update
+    from filelock import FileLock  # Only a build needs it.
+
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
@@ -88,7 +113,8 @@ def _build(captured: Capture, entry: Path) -> Update:
         return _build_and_load(captured, entry, native=True)
     except _InductorError as error:
         update = _build_and_load(captured, entry, native=False)
-        _warn_once(f"Using torch's slower dense layers, because with fastrl's, {error}.")
+        logger.warning("With fastrl's dense layers, %s.", error)
+        _warn_of_fallback(entry.parent)
         return update
 
 
@@ -117,21 +143,18 @@ def _announce(message: str) -> None:
 
 
 @cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
+def _warn_of_fallback(folder: Path) -> None:
+    logger.warning("Using torch's slower dense layers. To try fastrl's again, empty %s.", folder)
 
 
 @contextmanager
 def _inductor(captured: Capture) -> Iterator[ModuleType]:
     """Keeps the compiler quiet, and the update's tensors and torch's generator as they were."""
-    originals = [tensor.clone() for tensor in captured.inputs]
+    quiet = warnings.catch_warnings(action="ignore")
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with restoring(captured.inputs), quiet, torch.random.fork_rng(devices=[]):
             yield importlib.import_module("fastrl.engine.inductor")
     except (RuntimeError, AttributeError, ImportError, TypeError) as error:
         logger.debug("Inductor failed", exc_info=True)
         reason = str(error).strip().partition("\n")[0]
         raise _InductorError(f"torch's compiler failed ({reason})") from error
-    finally:
-        for tensor, original in zip(captured.inputs, originals, strict=True):
-            tensor.copy_(original)

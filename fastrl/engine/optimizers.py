@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.config.optimizer import OptimizerConfig
+from fastrl.cuda.placement import HOST, Placement
 from fastrl.engine.scalars import Knobs
 
 _ADAM_BETAS = 0.9, 0.999
@@ -24,11 +25,14 @@ def flatten_storage(parameters: Sequence[Tensor]) -> Tensor:
 class Optimizer:
     """Adam, AdamW, RMSprop or SGD as in `torch.optim`, after clipping the gradient's norm."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> None:
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], config: OptimizerConfig, place: Placement = HOST
+    ) -> None:
         self.config = config
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.weights = flatten_storage(self.parameters)
         self.knobs = Knobs(
+            place,
             lr=config.lr,
             eps=config.eps,
             momentum=config.momentum,
@@ -38,8 +42,8 @@ class Optimizer:
         self._mean = torch.zeros_like(self.weights)
         self._square = torch.zeros_like(self.weights)
         # 1 - beta^t, kept as a running mean of ones: exact in float32 even for small t.
-        self._mean_weight = torch.zeros(())
-        self._square_weight = torch.zeros(())
+        self._mean_weight = self.weights.new_zeros(())
+        self._square_weight = self.weights.new_zeros(())
         rules: dict[str, Callable[[Tensor], Tensor]] = {
             "adam": self._adam,
             "adamw": self._adam,

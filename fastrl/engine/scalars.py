@@ -5,13 +5,16 @@ import math
 import torch
 from torch import Tensor
 
+from fastrl.cuda.placement import HOST, OnDevice, Placement
+
 
 class Knobs:
     """Hyperparameters: `knobs.clip` is a tensor inside an update, and `set` turns it outside."""
 
-    def __init__(self, **values: float) -> None:
-        self._tensor = torch.tensor(list(values.values()), dtype=torch.float32)
-        self._array = self._tensor.numpy()
+    def __init__(self, place: Placement = HOST, /, **values: float) -> None:
+        self._array = torch.tensor(list(values.values()), dtype=torch.float32).numpy()
+        self._tensor = place.tensor(self._array)
+        self._is_shared = place.is_host
         self._index = {name: index for index, name in enumerate(values)}
 
     def __getattr__(self, name: str) -> Tensor:
@@ -24,35 +27,51 @@ class Knobs:
 
     def set(self, name: str, value: float) -> None:
         self._array[self._index[name]] = value
+        if not self._is_shared:
+            getattr(self, name).fill_(self.get(name))  # A kernel's argument needs no transfer.
 
 
 class Meter:
     """Sums of scalars that an update adds to and Python reads when it needs them."""
 
-    def __init__(self, *names: str) -> None:
+    def __init__(self, *names: str, place: Placement = HOST) -> None:
         self._names = names
-        self._tensor = torch.zeros(len(names) + 1, dtype=torch.float64)  # The last is the count.
-        self._sums = self._tensor.numpy()
+        self._place = place
+        # The last is the count.
+        self._tensor = torch.zeros(len(names) + 1, dtype=torch.float64, device=place.device)
+        self._shared = self._tensor.numpy() if place.is_host else None
+        if isinstance(place, OnDevice):
+            place.deferred_checks.append(lambda: self._require_finite(self._read()))
 
     def add(self, **values: Tensor) -> None:
         row = torch.stack([values[name].detach() for name in self._names])
-        self._tensor.add_(torch.cat([row, torch.ones(1)]))
+        self._tensor.add_(torch.cat([row, torch.ones(1, device=row.device)]))
 
     def total(self, name: str) -> float:
-        return float(self._sums[self._names.index(name)])
+        """This waits for a GPU, as `pop_means` does."""
+        return self._read()[self._names.index(name)]
 
     def require_finite(self) -> None:
-        if not math.isfinite(sum(self._sums.tolist())):
-            broken = [name for name in self._names if not math.isfinite(self.total(name))]
+        """On a GPU this is left to the placement's `check`: a sum stays non-finite until popped."""
+        if self._shared is not None:
+            self._require_finite(self._shared.tolist())
+
+    def pop_means(self) -> dict[str, float]:
+        """The means since the last call; nothing if no update ran."""
+        *sums, count = self._read()
+        self._tensor.zero_()
+        if not count:
+            return {}
+        return {name: total / count for name, total in zip(self._names, sums, strict=True)}
+
+    def _read(self) -> list[float]:
+        return self._place.read(self._tensor).tolist()
+
+    def _require_finite(self, sums: list[float]) -> None:
+        if not math.isfinite(sum(sums)):
+            pairs = zip(self._names, sums, strict=False)
+            broken = [name for name, total in pairs if not math.isfinite(total)]
             raise FloatingPointError(
                 f"the update gave a non-finite {', '.join(broken)}; lower the learning rate, "
                 "or normalise very large observations and rewards"
             )
-
-    def pop_means(self) -> dict[str, float]:
-        """The means since the last call; nothing if no update ran."""
-        *sums, count = self._sums.tolist()
-        self._sums.fill(0)
-        if not count:
-            return {}
-        return {name: total / count for name, total in zip(self._names, sums, strict=True)}

@@ -22,7 +22,8 @@ def forbid(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 def select(scores: Tensor, index: Tensor) -> Tensor:
     """[B, A], [B, 1] -> [B]. Unlike `gather`, its backward pass fuses with its neighbours."""
-    return torch.where(index == torch.arange(scores.shape[1]), scores, 0.0).sum(1)
+    columns = torch.arange(scores.shape[1], device=scores.device)
+    return torch.where(index == columns, scores, 0.0).sum(1)
 
 
 class Categorical:
@@ -36,7 +37,8 @@ class Categorical:
         if noise is None:
             choices = [part.argmax(1) for part in self.log_probs]
         else:
-            choices = [_draw(part.exp(), noise[:, [k]]) for k, part in enumerate(self.log_probs)]
+            pairs = zip(self.log_probs, noise.split(1, dim=1), strict=True)
+            choices = [_draw(part.exp(), uniform) for part, uniform in pairs]
         action = torch.stack(choices, dim=1)
         return action, self.log_prob(action)
 
@@ -99,7 +101,7 @@ class Deterministic:
         self.action = action
 
     def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.action, torch.zeros(len(self.action))
+        return self.action, torch.zeros(len(self.action), device=self.action.device)
 
 
 class ActionValues:

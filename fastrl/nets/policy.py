@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
+from fastrl.cuda.placement import Placed
 from fastrl.errors import UsageError
 from fastrl.nets.action_mapping import ActionMapping
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.distributions import Distribution
 from fastrl.nets.heads import HEADS
-from fastrl.nets.inputs import Inputs, Tensors, as_tensors
+from fastrl.nets.inputs import Inputs, Tensors
 from fastrl.nets.raw_observations import to_batch
 from fastrl.nets.trunk import Encoder, Trunk
 from fastrl.spec import Array, EnvSpec, Observations
 
 
-class Policy(nn.Module):
+class Policy(Placed):
     """Maps observations to actions. `spec` says what `act` expects and what it gives."""
 
     def __init__(
@@ -61,9 +61,10 @@ class Policy(nn.Module):
     @torch.no_grad()
     def step(self, obs: Observations, noise: Array | None) -> tuple[Array, Array]:
         """Actions as learners see them, [N, width], and their log-probabilities, [N]."""
-        distribution = self(as_tensors(obs))
-        action, log_prob = distribution.sample(None if noise is None else torch.from_numpy(noise))
-        return action.numpy(), log_prob.numpy()
+        place = self.place
+        distribution = self({key: place.tensor(values) for key, values in obs.items()})
+        action, log_prob = distribution.sample(None if noise is None else place.tensor(noise))
+        return place.read(action), place.read(log_prob)
 
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Array | None:
         """What `step` needs in order to sample; None if the policy has no randomness."""

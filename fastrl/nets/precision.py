@@ -12,30 +12,33 @@ from fastrl.config.base import Precision
 
 logger = logging.getLogger(__name__)
 
-_in_bf16_update = ContextVar("in_bf16_update", default=False)
+_bf16_device = ContextVar("bf16_device", default="")  # Its type, while such an update runs.
 
 
-def with_precision(update: Callable[[], None], precision: Precision) -> Callable[[], None]:
+def with_precision(
+    update: Callable[[], None], precision: Precision, device_type: str = "cpu"
+) -> Callable[[], None]:
     if precision == "fp32":
         return update
-    _warn_if_emulated()
+    if device_type == "cpu":
+        _warn_if_emulated()
 
     def in_bf16() -> None:
-        token = _in_bf16_update.set(True)
+        token = _bf16_device.set(device_type)
         try:
             update()
         finally:
-            _in_bf16_update.reset(token)
+            _bf16_device.reset(token)
 
     return in_bf16
 
 
 def hidden_precision() -> AbstractContextManager[object]:
     """Products and convolutions within this take the precision of the update that runs them."""
-    if not _in_bf16_update.get():
+    if not (device_type := _bf16_device.get()):
         return nullcontext()
     # A cached copy of a weight would outlive the optimizer's step.
-    return torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
+    return torch.autocast(device_type, torch.bfloat16, cache_enabled=False)
 
 
 @cache

@@ -1,18 +1,28 @@
 """The training loops. Each serves every algorithm of its kind, with either way to collect."""
 
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
 
-from fastrl.algorithms.learner import Learner, OffPolicyLearner, OnPolicyLearner, Setup
+from fastrl.algorithms.learner import (
+    Learner,
+    OffPolicyLearner,
+    OnPolicyLearner,
+    Setup,
+    empty_rollout,
+)
 from fastrl.collect.async_rollouts import AsyncRolloutCollector
 from fastrl.collect.async_transitions import AsyncTransitionCollector
 from fastrl.collect.background import Background
-from fastrl.collect.rollouts import RolloutCollector, empty_rollout
+from fastrl.collect.host_copy import CollectorOnHost, acts_on_host
+from fastrl.collect.rollouts import RolloutCollector
 from fastrl.collect.stopwatch import Stopwatch
 from fastrl.collect.transitions import TransitionCollector
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.envs import Envs
-from fastrl.training.replay import Replay
+from fastrl.nets.policy import Policy
+from fastrl.training.feeders import Feeder
 from fastrl.training.seeds import Stream
 
 
@@ -40,6 +50,14 @@ class Loop(Protocol):
     def pop_metrics(self) -> dict[str, float]: ...
 
 
+def _in_turns(make: Callable[[Policy], Any], learner: Learner) -> Any:
+    """The sync collector that `make` gives, acting where that is quickest."""
+    policy = learner.policy
+    if policy.place.is_host or not acts_on_host(policy):
+        return make(policy)
+    return CollectorOnHost(make, policy, lambda: learner.gradient_steps)
+
+
 class OnPolicyLoop:
     def __init__(
         self, learner_type: type, config: OnPolicyConfig, setup: Setup, envs: Envs
@@ -51,7 +69,7 @@ class OnPolicyLoop:
         self.collector = (
             AsyncRolloutCollector(envs, policy, config, rng)
             if config.collect == "async"
-            else RolloutCollector(envs, policy, rng)
+            else _in_turns(partial(RolloutCollector, envs, rng=rng), self.learner)
         )
 
     def advance(self) -> None:
@@ -66,7 +84,7 @@ class OnPolicyLoop:
 
 class OffPolicyLoop:
     def __init__(
-        self, learner_type: type, config: OffPolicyConfig, setup: Setup, envs: Envs, replay: Replay
+        self, learner_type: type, config: OffPolicyConfig, setup: Setup, envs: Envs, replay: Feeder
     ) -> None:
         self._config = config
         self._replay = replay
@@ -75,21 +93,17 @@ class OffPolicyLoop:
         self.collector = (
             AsyncTransitionCollector(envs, policy, config, rng)
             if config.collect == "async"
-            else TransitionCollector(envs, policy, config, rng)
+            else _in_turns(partial(TransitionCollector, envs, config=config, rng=rng), self.learner)
         )
         self._lap = self.collector.stopwatch.lap
-        self._steps_per_burst = max(config.num_envs, config.train_every)
 
     def advance(self) -> None:
+        self.collector.collect(out=self._replay.intake)
         steps = self.collector.env_steps
-        self.collector.collect(out=self._replay.buffer)
-        collected = self.collector.env_steps
-        if background := self.collector.background:
-            # A whole round comes in bursts too, so that targets and schedules move as in sync.
-            while (steps := steps + self._steps_per_burst) < collected:
-                self._burst(steps)
-                background.raise_error()
-        self._burst(collected)
+        owed = self._config.updates_due(steps) - self.learner.gradient_steps
+        if owed and self._replay.buffer.num_drawable:
+            self.learner.begin_burst(steps)
+            self._replay.feed(self._update, owed, steps)
 
     def pop_metrics(self) -> dict[str, float]:
         config, steps = self._config, self.collector.env_steps
@@ -99,12 +113,6 @@ class OffPolicyLoop:
         if config.replay == "prioritized":
             metrics["beta"] = config.beta_at(steps)
         return metrics
-
-    def _burst(self, env_steps: int) -> None:
-        owed = self._config.updates_due(env_steps) - self.learner.gradient_steps
-        if owed and self._replay.buffer.num_drawable:
-            self.learner.begin_burst(env_steps)
-            self._replay.feed(self._update, owed, env_steps)
 
     def _update(self) -> None:
         self._lap("buffer")

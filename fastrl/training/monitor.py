@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from fastrl.collect.evaluation import Evaluation, success_rate
+from fastrl.collect.host_copy import HostCopy
 from fastrl.collect.stopwatch import Activity
 from fastrl.envs import Envs
 from fastrl.runs.checkpoints import write_policy
@@ -38,6 +39,7 @@ class Monitor:
         run: Run,
         envs: Envs,
         loop: Loop,
+        policy: HostCopy,
         *,
         evaluate: Callable[[Stream], Evaluation],
         callbacks: Sequence[Callback],
@@ -46,6 +48,7 @@ class Monitor:
         self._run = run
         self._envs = envs
         self._loop = loop
+        self._policy = policy
         self._collector = loop.collector
         self._evaluate = evaluate
         self._callbacks = callbacks
@@ -85,6 +88,7 @@ class Monitor:
         steps = self._run.env_steps = self._collector.env_steps
         if steps < self._next_due:
             return
+        self._catch_up()
         if self._saving.due(steps):
             self.save("last")
         evaluation = self._evaluate_and_keep_best() if self._evaluating.due(steps) else {}
@@ -95,6 +99,7 @@ class Monitor:
 
     def finish(self) -> None:
         """Saves the policy as it is now, and logs what no row holds yet."""
+        self._catch_up()
         self._clock_stop = time.perf_counter()
         self._run.env_steps = self._collector.env_steps
         self.save("last")
@@ -108,6 +113,12 @@ class Monitor:
     def save(self, which: Checkpoint) -> None:
         path, run = self._folder.checkpoint(which), self._run
         write_policy(path, run.policy, env_steps=run.env_steps, encoder=self._encoder)
+
+    def _catch_up(self) -> None:
+        """Waits for a GPU. If its updates went well, `run.policy` takes their result."""
+        self._loop.learner.policy.place.check()
+        self._policy.refresh()
+        self._collector.stopwatch.lap("update")
 
     def _evaluate_and_keep_best(self) -> dict[str, float]:
         if background := self._collector.background:

@@ -1,73 +1,60 @@
-"""A run's replay buffer, and the batch through which its learner reads it."""
+"""Makes a run's replay buffer, on the host or the GPU, and the feeder that suits it."""
 
+import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
-from fastrl.algorithms.temporal_difference import Transitions
-from fastrl.buffers import Batch, HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
+from fastrl.buffers import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 from fastrl.buffers.memory import require_memory
 from fastrl.collect.transitions import shaped_reward
 from fastrl.config.off_policy import OffPolicyConfig
+from fastrl.cuda.placement import OnDevice, Placement
 from fastrl.envs import Envs
 from fastrl.errors import UsageError
-from fastrl.nets.inputs import as_tensors
 from fastrl.spec import GOAL_KEYS, Array
+from fastrl.training.feeders import DeviceFeeder, Feeder, PrefetchingFeeder, blank_batch
 from fastrl.training.seeds import Stream
 
 # Achieved goals [B, G], desired goals [B, G] -> rewards [B]
 GoalReward: TypeAlias = Callable[[Array, Array], Array]
 
+_MOST_OF_GPU = 0.6  # Of its free memory. The rest is for updates, and for episodes' first frames.
+_ROW_BYTES = 64  # A generous figure for a transition's reward, flags, links and priority.
 
-class Replay:
-    def __init__(self, config: OffPolicyConfig, envs: Envs, goal_reward: GoalReward | None) -> None:
-        self._config = config
-        self.buffer = _make_buffer(config, envs, goal_reward)
-        spec, size = envs.spec, config.batch_size
-        require_memory(2 * size * spec.nbytes, f"a batch of {size:,}")
-        next_extras = {"action": spec.zero_actions(size)} if config.learns_next_action else {}
-        self._batch = batch = Batch(
-            obs=spec.zeros(size),
-            action=spec.zero_actions(size),
-            reward=np.zeros(size, np.float32),
-            next_obs=spec.zeros(size),
-            discount=np.zeros(size, np.float32),
-            weight=np.ones(size, np.float32),
-            id=np.zeros(size, np.int64),
-            next_extras=next_extras,
-        )
-        self._td_error = np.zeros(size, np.float32)
-        self.transitions = Transitions(
-            obs=as_tensors(batch.obs),
-            action=torch.from_numpy(batch.action),
-            reward=torch.from_numpy(batch.reward),
-            next_obs=as_tensors(batch.next_obs),
-            discount=torch.from_numpy(batch.discount),
-            weight=torch.from_numpy(batch.weight),
-            next_action=as_tensors(next_extras).get("action"),
-            td_error=torch.from_numpy(self._td_error),
-        )
-
-    def feed(self, update: Callable[[], None], times: int, env_steps: int) -> None:
-        """Calls `update` this many times, each with a new batch in `transitions`."""
-        buffer, batch, size = self.buffer, self._batch, self._config.batch_size
-        if isinstance(buffer, PrioritizedReplayBuffer):
-            beta = self._config.beta_at(env_steps)
-            for _ in range(times):
-                buffer.sample(size, beta=beta, out=batch)
-                update()
-                buffer.update_priorities(batch.id, self._td_error)
-        else:
-            for _ in range(times):
-                buffer.sample(size, out=batch)
-                update()
+logger = logging.getLogger(__name__)
 
 
-def _make_buffer(config: OffPolicyConfig, envs: Envs, reward: GoalReward | None) -> ReplayBuffer:
+def make_feeder(
+    config: OffPolicyConfig, envs: Envs, goal_reward: GoalReward | None, place: Placement
+) -> Feeder:
+    spec, size = envs.spec, config.batch_size
+    make_buffer = partial(_make_buffer, config, envs, goal_reward)
+    require_memory(2 * size * spec.nbytes, f"a batch of {size:,}")
+    batch = blank_batch(spec, config)
+    if not isinstance(place, OnDevice):
+        return Feeder(config, make_buffer(), batch)
+    if not config.her:  # Its rewards come from a NumPy function.
+        each = spec.nbytes // spec.history + 2 * spec.zero_actions().nbytes + _ROW_BYTES
+        if _capacity(config) * each <= _MOST_OF_GPU * place.free_bytes():
+            with suppress(MemoryError):
+                return DeviceFeeder(config, make_buffer(place.gpu), batch, place)
+        logger.warning("The replay buffer stays on the host, as %s has no room.", place.device)
+    return PrefetchingFeeder(config, make_buffer(), batch, place)
+
+
+def _capacity(config: OffPolicyConfig) -> int:
+    """A short run need not ask for memory that it can never fill."""
+    return min(config.buffer_size, config.steps + config.num_envs * config.n_step)
+
+
+def _make_buffer(
+    config: OffPolicyConfig, envs: Envs, reward: GoalReward | None, device: Any = "cpu"
+) -> ReplayBuffer:
     spec = envs.spec
     action = spec.zero_actions()
     options: dict[str, Any] = {
@@ -81,9 +68,9 @@ def _make_buffer(config: OffPolicyConfig, envs: Envs, reward: GoalReward | None)
             "next_extras": {"action": action} if config.learns_next_action else {},
         },
         "seed": Stream.REPLAY.seed(config.seed),
+        "device": device,
     }
-    # A short run need not ask for memory that it can never fill.
-    capacity = min(config.buffer_size, config.steps + config.num_envs * config.n_step)
+    capacity = _capacity(config)
     if config.her:
         pay = _hindsight_reward(envs, reward)
         return HindsightReplayBuffer(

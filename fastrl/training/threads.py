@@ -30,9 +30,13 @@ def learner_threads(config: RunConfig, spec: EnvSpec, busy_env_cores: int) -> in
     free = usable_cores() - (busy_env_cores if config.collect == "async" else 0)
     if spec.keys_of("image"):
         return max(1, free)
+    return max(1, min(multiplications_per_batch(config, spec) // _MULTIPLICATIONS_PER_THREAD, free))
+
+
+def multiplications_per_batch(config: RunConfig, spec: EnvSpec) -> int:
+    """In one forward pass of an MLP."""
     widths = [sum(spec.size_of(key) for key in spec.fields), *config.hidden]
-    work = config.rows_per_update * sum(a * b for a, b in itertools.pairwise(widths))
-    return max(1, min(work // _MULTIPLICATIONS_PER_THREAD, free))
+    return config.rows_per_update * sum(a * b for a, b in itertools.pairwise(widths))
 
 
 @contextmanager

@@ -12,10 +12,12 @@ import torch
 
 from fastrl.algorithms.learner import Setup
 from fastrl.collect.evaluation import Evaluation
+from fastrl.collect.host_copy import HostCopy
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.config.recipe import Recipe
-from fastrl.engine import Compiler
+from fastrl.cuda.placement import Placement
+from fastrl.engine import Around, Compiler
 from fastrl.envs import Envs, EnvSource
 from fastrl.errors import TrainingError, UsageError
 from fastrl.nets.precision import with_precision
@@ -26,7 +28,8 @@ from fastrl.spec import EnvSpec
 from fastrl.training.environments import Evaluator, open_training_envs
 from fastrl.training.loops import Loop, OffPolicyLoop, OnPolicyLoop
 from fastrl.training.monitor import Monitor
-from fastrl.training.replay import GoalReward, Replay
+from fastrl.training.placing import choose_placement
+from fastrl.training.replay import GoalReward, make_feeder
 from fastrl.training.run import Callback, Run
 from fastrl.training.seeds import Stream
 from fastrl.training.threads import learner_threads, torch_threads
@@ -54,14 +57,15 @@ def run_job(job: Job, out: str | os.PathLike[str] | None) -> Run:
     with prepared(job) as (envs, loop, compiler):
         for caution in *recipe.config.cautions(), *_image_cautions(job, envs.spec):
             logger.warning(caution)
+        policy = HostCopy(loop.learner.policy)
         run = Run(
             path=RunFolder.create(out, recipe).path,
             algo=recipe.algorithm.name,
             env=recipe.env,
             config=recipe.config,
-            policy=loop.learner.policy,
+            policy=policy.policy,
         )
-        _train_and_summarize(job, run, loop, envs, compiler)
+        _train_and_summarize(job, run, loop, envs, compiler, policy)
     for callback in job.callbacks:
         callback.on_end(run)
     return run
@@ -74,10 +78,12 @@ def prepared(job: Job) -> Iterator[tuple[Envs, Loop, Compiler]]:
     with open_training_envs(job.env, config) as envs:
         recipe.algorithm.require_fit(envs.spec, recipe.env)
         threads = learner_threads(config, envs.spec, envs.cores)
-        with torch_threads(threads), torch.random.fork_rng(devices=[]):
+        place = choose_placement(config, envs.spec)
+        gpus = [place.device] if place.device.type == "cuda" else []
+        with torch_threads(threads), torch.random.fork_rng(devices=gpus):
             torch.manual_seed(Stream.NETWORKS.seed(config.seed))
-            compiler = Compiler(config.compile)
-            loop = _make_loop(job, envs, compiler)
+            compiler = Compiler(config.compile, place)
+            loop = _make_loop(job, envs, compiler, place)
             try:
                 yield envs, loop, compiler
             finally:
@@ -95,32 +101,44 @@ def _image_cautions(job: Job, spec: EnvSpec) -> Iterator[str]:
             )
 
 
-def _make_loop(job: Job, envs: Envs, compiler: Compiler) -> Loop:
+def _make_loop(job: Job, envs: Envs, compiler: Compiler, place: Placement) -> Loop:
     config, learner = job.recipe.config, job.recipe.algorithm.learner
     learner_type = pkgutil.resolve_name(learner) if isinstance(learner, str) else learner
-    rng = Stream.LEARNER.rng(config.seed)
-    setup = Setup(
-        spec=envs.spec,
-        encoder=job.encoder,
-        rng=rng,
-        compile=lambda update: compiler(with_precision(update, config.precision)),
-    )
+
+    def setup(around: Around | None = None) -> Setup:
+        precision = config.precision, place.device.type
+        return Setup(
+            spec=envs.spec,
+            encoder=job.encoder,
+            rng=Stream.LEARNER.rng(config.seed),
+            compile=lambda update: compiler(with_precision(update, *precision), around),
+            place=place,
+        )
+
     try:
         if isinstance(config, OffPolicyConfig):
-            replay = Replay(config, envs, job.goal_reward)
-            return OffPolicyLoop(learner_type, config, setup, envs, replay)
+            replay = make_feeder(config, envs, job.goal_reward, place)
+            return OffPolicyLoop(learner_type, config, setup(replay.around), envs, replay)
         assert isinstance(config, OnPolicyConfig)
-        return OnPolicyLoop(learner_type, config, setup, envs)
-    except MemoryError as error:
+        return OnPolicyLoop(learner_type, config, setup(), envs)
+    except (MemoryError, torch.OutOfMemoryError) as error:
         raise UsageError(str(error)) from error
 
 
-def _train_and_summarize(job: Job, run: Run, loop: Loop, envs: Envs, compiler: Compiler) -> None:
+def _train_and_summarize(
+    job: Job, run: Run, loop: Loop, envs: Envs, compiler: Compiler, policy: HostCopy
+) -> None:
     evaluate = Evaluator(run.policy, job.env, run.config, like=envs)
     for callback in job.callbacks:
         callback.on_start(run)
     monitor = Monitor(
-        run, envs, loop, evaluate=evaluate, callbacks=job.callbacks, encoder=job.recipe.encoder
+        run,
+        envs,
+        loop,
+        policy,
+        evaluate=evaluate,
+        callbacks=job.callbacks,
+        encoder=job.recipe.encoder,
     )
     startup_seconds = time.perf_counter() - job.created
     status = "failed"
@@ -151,6 +169,7 @@ def _train_and_summarize(job: Job, run: Run, loop: Loop, envs: Envs, compiler: C
             "train_seconds": monitor.train_seconds,
             "wall_seconds": time.perf_counter() - job.created,
             "time_breakdown": monitor.time_breakdown(),
+            "device": str(loop.learner.policy.place.device),
             "compile": compiler.mode,
             "torch_threads": torch.get_num_threads(),
             "env_cores": envs.cores,
@@ -164,7 +183,12 @@ def _train(run: Run, loop: Loop, monitor: Monitor) -> None:
     with closing(monitor):
         try:
             while run.env_steps < run.config.steps and not run.stopped:
-                loop.advance()
+                try:
+                    loop.advance()
+                except (ValueError, TrainingError):
+                    # On a GPU, a bad action or priority can show before the update that caused it.
+                    loop.learner.policy.place.check()
+                    raise
                 monitor.after_update()
             monitor.finish()
         except KeyboardInterrupt:

@@ -7,11 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from toy_envs import Odometer
 
 from fastrl.algorithms.a2c import A2C
-from fastrl.algorithms.learner import Setup
+from fastrl.algorithms.learner import Setup, empty_rollout
 from fastrl.buffers import ReplayBuffer
 from fastrl.collect.async_rollouts import AsyncRolloutCollector
 from fastrl.collect.async_transitions import AsyncTransitionCollector
-from fastrl.collect.rollouts import RolloutCollector, empty_rollout
+from fastrl.collect.rollouts import RolloutCollector
 from fastrl.config import A2CConfig, DQNConfig, PPOConfig
 from fastrl.engine import Compiler
 from fastrl.envs import make_envs

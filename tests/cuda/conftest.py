@@ -3,8 +3,18 @@
 import zlib
 
 import pytest
+import torch
 
 from fastrl.cuda import find_gpu, missing
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The tensors are tiny, and threads that wait for each other crawl on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.cuda)])

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fastrl.algorithms.learner import Setup
+from fastrl.algorithms.learner import Setup, empty_rollout
 from fastrl.algorithms.temporal_difference import Transitions
-from fastrl.collect.rollouts import empty_rollout
 from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.config.registry import ALGORITHMS, find_algorithm, register
 from fastrl.engine import Compiler

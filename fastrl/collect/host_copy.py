@@ -1,0 +1,66 @@
+"""The host's copy of a policy that learns on a GPU."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fastrl.cuda.placement import HOST
+from fastrl.nets.policy import Policy
+
+
+def acts_on_host(policy: Policy) -> bool:
+    """An MLP's native call is over before a GPU could answer. Other networks act where they are."""
+    return policy.place.is_host or policy.trunk.is_mlp
+
+
+def tensors_of(policy: Policy) -> list[torch.Tensor]:
+    return [each.detach() for each in (*policy.parameters(), *policy.buffers())]
+
+
+class HostCopy:
+    """`policy` is the original itself if that is on the host."""
+
+    def __init__(self, original: Policy) -> None:
+        self.policy = original
+        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        if not original.place.is_host:
+            self.policy = copy.deepcopy(original)
+            HOST.adopt(self.policy)
+            self._pairs = list(zip(tensors_of(self.policy), tensors_of(original), strict=True))
+
+    def refresh(self) -> None:
+        """Waits for the updates that are queued, and takes their result."""
+        for own, theirs in self._pairs:
+            own.copy_(theirs)
+
+
+class CollectorOnHost:
+    """Runs the sync collector that `make` gives on a copy, which follows `version()`."""
+
+    background = None
+
+    def __init__(
+        self, make: Callable[[Policy], Any], original: Policy, version: Callable[[], int]
+    ) -> None:
+        self._copy = HostCopy(original)
+        self._normalizers = original.inputs.normalizer, self._copy.policy.inputs.normalizer
+        self._version, self._copied_version = version, version()
+        self._collector = make(self._copy.policy)
+        self.stopwatch = self._collector.stopwatch
+
+    @property
+    def env_steps(self) -> int:
+        return self._collector.env_steps
+
+    def collect(self, out: Any) -> Any:
+        if (version := self._version()) != self._copied_version:
+            self._copy.refresh()
+            self._copied_version = version
+            self.stopwatch.lap("update")
+        result = self._collector.collect(out)
+        learners, actors = self._normalizers
+        if learners is not None and actors is not None:
+            learners.copy_from(actors)  # The collector may have shown it new observations.
+        return result

@@ -1,0 +1,117 @@
+"""Learners on a device against the same ones on the host.
+
+The emulator's tensors share no memory with the host's arrays, so a missing transfer shows.
+"""
+
+import numpy as np
+import pytest
+import torch
+from placed_learners import CASES, PlacedRig, leave_out_inductor
+from torch import nn
+
+from fastrl.collect.host_copy import HostCopy
+from fastrl.cuda.placement import HOST, OnDevice
+from fastrl.errors import UsageError
+from fastrl.nets.normalizer import Normalizer, TensorNormalizer
+
+
+@pytest.fixture
+def place(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if device.place.type == "cpu":
+        leave_out_inductor(monkeypatch, device)
+    return OnDevice(device)
+
+
+def assert_learn_alike(there, here, *, updates, tolerance=1e-4):
+    before = {name: tensor.clone() for name, tensor in here.state().items()}
+    torch.testing.assert_close(there.state(), before, rtol=0, atol=0)
+    for _ in range(3):
+        there.advance(updates)
+        here.advance(updates)
+    there.learner.policy.place.check()
+    moved, expected = (
+        torch.cat([(state[name] - before[name]).flatten().float() for name in before])
+        for state in (there.state(), here.state())
+    )
+    assert (moved - expected).norm() < 10 * tolerance * expected.norm()
+    metrics = pytest.approx(here.learner.pop_metrics(), rel=10 * tolerance, abs=tolerance)
+    assert there.learner.pop_metrics() == metrics
+
+
+@pytest.mark.parametrize("mode", ["off", "jit"])
+@pytest.mark.parametrize("case", CASES)
+def test_learns_as_on_the_host(place, case, mode):
+    assert_learn_alike(PlacedRig(case, place, mode), PlacedRig(case, HOST), updates=2)
+
+
+def test_adam_starts_from_an_untouched_state_after_the_warm_up(place):
+    there, here = (
+        PlacedRig("sac", *where, optimizer="adam", lr=1e-3) for where in [(place, "jit"), (HOST,)]
+    )
+    assert_learn_alike(there, here, updates=2, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("case", "updates"), [("dqn-sarsa", 3), ("sac", 1)])
+def test_learns_from_a_buffer_on_the_host(place, case, updates):
+    there = PlacedRig(case, place, "jit", prefetches=True)
+    assert_learn_alike(there, PlacedRig(case, HOST), updates=updates)
+
+
+def test_each_prefetched_batch_gets_its_own_priorities(place, monkeypatch):
+    feeder, written = PlacedRig("dqn", place, prefetches=True).feeder, []
+    step = PlacedRig("dqn", HOST).step()
+    feeder.intake.add(**step | {"reward": np.arange(4.0), "valid": None}, next_obs=step["obs"])
+    monkeypatch.setattr(feeder.buffer, "update_priorities", lambda *pair: written.append(pair))
+    batch, marks = feeder.transitions, iter(range(0, 30, 10))
+    feeder.feed(lambda: batch.td_error.copy_(batch.reward + next(marks)), 3, 0)
+    assert [set(errors - ids) for ids, errors in written] == [{0}, {10}, {20}]
+
+
+@pytest.mark.parametrize("case", ["ppo", "sac"])
+def test_bf16_is_used_and_stays_close(place, case):
+    there, exact = (PlacedRig(case, place, "jit", precision=p) for p in ("bf16", "fp32"))
+    assert_learn_alike(there, exact, updates=1, tolerance=0.02)
+    assert any(not torch.equal(v, exact.state()[name]) for name, v in there.state().items())
+
+
+@pytest.mark.parametrize("case", ["a2c-vtrace", "ddpg"])
+def test_a_non_finite_update_is_reported_by_the_next_check(place, case):
+    rig = PlacedRig(case, place)
+    rig.advance(reward_scale=1e30)
+    with pytest.raises(FloatingPointError, match="the update gave a non-finite"):
+        place.check()
+
+
+def test_a_policy_acts_alike_on_the_device_and_as_a_host_copy(place):
+    rig = PlacedRig("a2c-cnn", place)
+    policy, copy = rig.learner.policy, HostCopy(rig.learner.policy)
+    rig.advance()
+    copy.refresh()
+    obs, noise = rig.obs(), policy.draw_noise(np.random.default_rng(0), 4)
+    assert copy.policy.place.is_host
+    torch.testing.assert_close(policy.step(obs, noise), copy.policy.step(obs, noise))
+
+
+def test_statistics_of_tensors_are_those_of_arrays(place):
+    there, here, rng = TensorNormalizer(2), Normalizer(2), np.random.default_rng(0)
+    place.adopt(there)
+    for count in 0, 1, 5, 8:
+        values, valid = rng.normal(100, 3, (8, 2)).astype(np.float32), np.arange(8) < count
+        values[~valid] = np.nan
+        there.update(place.tensor(values), place.tensor(valid))
+        here.update(values, valid)
+        torch.testing.assert_close(there.state_dict(), here.state_dict(), check_device=False)
+
+
+def test_an_encoder_keeps_its_batch_statistics_through_the_warm_up(place):
+    def encoder(spec):
+        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+
+    there, here = (PlacedRig("td3", *where, encoder=encoder) for where in [(place, "jit"), (HOST,)])
+    assert_learn_alike(there, here, updates=2)
+
+
+def test_aot_is_refused(place):
+    with pytest.raises(UsageError, match="aot is for the CPU"):
+        PlacedRig("dqn", place, "aot")

@@ -1,0 +1,106 @@
+"""Choosing a device, and whole runs with the emulator in the GPU's place."""
+
+import json
+import logging
+
+import pytest
+import torch
+from learners import IMAGE, discrete, spec_of, weights_of
+from placed_learners import leave_out_inductor
+
+import fastrl
+from fastrl.config.off_policy import DQNConfig
+from fastrl.cuda import missing
+from fastrl.cuda.placement import OnDevice
+from fastrl.training import placing
+
+SMALL = {"hidden": (8,), "num_envs": 2, "steps": 96, "log_every": 48}
+PPO = SMALL | {"horizon": 16, "epochs": 2, "minibatch_size": 16, "normalize_obs": True}
+REPLAY = SMALL | {"learning_starts": 48, "batch_size": 8, "train_every": 4, "normalize_obs": True}
+ENCODER = {"encoder": lambda spec: torch.nn.Linear(4, 4)}  # It acts on the device, as CNNs do.
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    pytest.importorskip("fastrl._cuda", reason="fastrl was built without the CUDA toolkit")
+    from fastrl.cuda.devices import Emulator
+
+    gpu = Emulator()
+    monkeypatch.setattr(placing, "missing", list)
+    monkeypatch.setattr(placing, "find_gpu", lambda device: None if device == "cpu" else gpu)
+    leave_out_inductor(monkeypatch, gpu)
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "settings"),
+    [
+        ("ppo", "CartPole-v1", PPO),
+        ("sac", "Pendulum-v1", REPLAY | {"replay": "prioritized"}),
+        ("td3", "Pendulum-v1", REPLAY | {"parameter_noise": 0.1}),
+        ("dqn", "CartPole-v1", REPLAY | ENCODER | {"parameter_noise": 0.1}),
+    ],
+)
+def test_a_run_ends_as_on_the_host_and_its_policy_is_there(train, emulated, algo, env, settings):
+    here = train(algo, env, device="cpu", **settings)
+    there = train(algo, env, device="cuda", compile="auto", **settings)
+    assert there.summary["compile"] == "jit"
+    assert there.policy.place.is_host
+    torch.testing.assert_close(weights_of(there.policy), weights_of(here.policy))
+    loaded = fastrl.load_policy(there, encoder=settings.get("encoder"))
+    assert torch.equal(weights_of(loaded), weights_of(there.policy))
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings"), [("ppo", PPO), ("dqn", REPLAY), ("dqn", REPLAY | ENCODER)]
+)
+def test_async_runs(train, emulated, algo, settings):
+    first = []
+
+    class KeepFirst(fastrl.Callback):
+        def on_start(self, run):
+            first.append(run.policy.head.output.weight.clone())
+
+    options = {"device": "cuda", "compile": "auto", "collect": "async", "callbacks": [KeepFirst()]}
+    run = train(algo, "CartPole-v1", **options, **settings)
+    assert run.summary["status"] == "finished"
+    assert not torch.equal(run.policy.head.output.weight, first[0])
+
+
+def test_a_buffer_that_does_not_fit_stays_on_the_host(train, emulated, monkeypatch, caplog):
+    monkeypatch.setattr(OnDevice, "free_bytes", lambda _: 1000)
+    there, here = (train("dqn", "CartPole-v1", device=d, **REPLAY) for d in ("cuda", "cpu"))
+    assert "stays on the host" in caplog.text
+    torch.testing.assert_close(weights_of(there.policy), weights_of(here.policy))
+
+
+@pytest.mark.parametrize("replay", ["uniform", "prioritized"])
+def test_divergence_is_named_and_not_saved(train, emulated, tmp_path, replay):
+    settings = REPLAY | {"lr": 1e30, "optimizer": "sgd", "replay": replay, "out": tmp_path / "run"}
+    with pytest.raises(fastrl.TrainingError, match="the update gave a non-finite"):
+        train("ddpg", "Pendulum-v1", device="cuda", **settings)
+    assert not list((tmp_path / "run").glob("checkpoints/*"))
+
+
+def test_auto_keeps_small_networks_on_the_host_and_says_so(emulated, caplog):
+    vectors, images = spec_of(discrete(2)), spec_of(discrete(2), IMAGE)
+    assert placing.choose_placement(DQNConfig(), vectors).is_host
+    assert "the network is small" in caplog.text
+    assert not placing.choose_placement(DQNConfig(), images).is_host
+    assert not placing.choose_placement(DQNConfig(hidden=(1024, 1024)), vectors).is_host
+    assert placing.choose_placement(DQNConfig(compile="aot"), images).is_host
+
+
+@pytest.mark.skipif(not missing(), reason="this machine has a GPU")
+def test_without_a_gpu_auto_is_quiet_and_cuda_says_what_is_missing(train, caplog):
+    run = train("dqn", "CartPole-v1", **REPLAY)
+    assert json.loads((run.path / "summary.json").read_text())["device"] == "cpu"
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    with pytest.raises(fastrl.UsageError) as error:
+        train("dqn", "CartPole-v1", device="cuda:1")
+    assert missing()[0] in str(error.value)
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "mps"])
+def test_unknown_devices(device):
+    with pytest.raises(fastrl.UsageError, match="device must be auto, cpu, cuda or cuda:N"):
+        DQNConfig(device=device)
