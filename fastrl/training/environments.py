@@ -79,7 +79,7 @@ def _is_pool(source: EnvSource) -> bool:
 
 
 def _open(source: EnvSource, config: RunConfig, num_envs: int, **more: Any) -> Envs:
-    settings = {
+    settings: dict[str, Any] = {
         "threads": config.env_threads or env_cores(config),
         "workers": config.env_workers or 0,
         "options": config.env_option,
