@@ -80,7 +80,8 @@ class Gpu:
                 warm_up()
             side.synchronize()
             # By default, another thread's use of the GPU would spoil it too.
-            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            capturing = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
+            with torch.cuda.stream(side), capturing:  # A failed capture does not leave its stream.
                 work()
         return graph.replay
 

@@ -50,6 +50,10 @@ class Placement:
             parts = [part for part in module.modules() if isinstance(part, Placed)]
             kept = [(p, name, getattr(p, name)) for p in parts for name in p.host_buffers]
             module.to(self.device)
+            for recurrent in module.modules():
+                if isinstance(recurrent, nn.RNNBase) and not self.is_host:
+                    # With cuDNN it would move the weights out of their optimizer's flat vector.
+                    vars(recurrent)["flatten_parameters"] = _do_nothing
             for part in parts:
                 part.place = self
             for part, name, buffer in kept:
@@ -80,6 +84,10 @@ class Placement:
 
     def check(self) -> None:
         """Makes the checks that were put off because they wait for a GPU."""
+
+
+def _do_nothing() -> None:
+    pass
 
 
 HOST = Placement()

@@ -75,6 +75,10 @@ def require_on(device: torch.device, captured: Capture) -> None:
     used = {layout.device for layout in layouts if layout and layout.shape}  # Not constants.
     if others := used.union(tensor.device.type for tensor in captured.inputs) - {device.type}:
         raise CaptureError(f"it uses a tensor on {min(others)}, not {device}")
+    for node in captured.graph.graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and "layout" in node.meta and node.meta["layout"].device != device.type:
+            raise CaptureError(f"it draws a random number on the host, not on {device}")
 
 
 def _storage_of(tensor: Tensor) -> Hashable:

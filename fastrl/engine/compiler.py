@@ -67,25 +67,34 @@ class Compiler:
         try:
             captured = capture(update)
             if isinstance(self._place, OnDevice):
-                return _as_graph(captured, self._place, around)
+                return self._as_graph(captured, self._place, around)
             return _ahead_of_time(captured) if self.mode == "aot" else _just_in_time(captured)
         except (CaptureError, _UnavailableError) as error:
-            cause = f"the update cannot be compiled: {error}"
-            if not self._may_fall_back:
-                raise UsageError(f"{cause}; use --compile off") from error
-            logger.warning("Running eagerly, which is slower, because %s.", cause)
+            self._do_without("compiling", error)
             self.mode = "off"
             return eager
 
+    def _as_graph(self, captured: Capture, place: OnDevice, around: Around | None) -> Update:
+        require_on(place.device, captured)
+        try:
+            compiled = _just_in_time(captured)
+        except _UnavailableError as error:
+            self._do_without("fused kernels", error)
+            compiled = partial(captured.graph, *captured.inputs)
+        work = partial(around, compiled) if around else compiled
+        on_failure = partial(self._do_without, "a CUDA graph")
+        graph = Graph(place.gpu, captured, compiled, work, on_failure)
+        if not around:  # That draws from a buffer, so it cannot be recorded while that is empty.
+            graph.record()
+        return graph
 
-def _as_graph(captured: Capture, place: OnDevice, around: Around | None) -> Update:
-    require_on(place.device, captured)
-    compiled = _just_in_time(captured)
-    if around:  # It draws from a buffer, so it cannot be recorded while that is empty.
-        return Graph(place.gpu, captured, compiled, partial(around, compiled))
-    graph = Graph(place.gpu, captured, compiled, compiled)
-    graph.record()
-    return graph
+    def _do_without(self, what: str, error: Exception) -> None:
+        """A mode that was asked for by name never falls back."""
+        if not self._may_fall_back:
+            raise UsageError(
+                f"the update cannot be compiled: {error}; use --compile off"
+            ) from error
+        logger.warning("The update runs without %s, which is slower, because %s.", what, error)
 
 
 def _ahead_of_time(captured: Capture) -> Update:

@@ -76,7 +76,7 @@ class UserEncoder(nn.Module):
         example = inputs.example()
         try:
             made = encoder if isinstance(encoder, nn.Module) else encoder(inputs.spec)
-            self.module = copy.deepcopy(made).eval()  # No two optimizers may share a parameter.
+            self.module = copy.deepcopy(made).cpu().eval()  # No two optimizers share a weight.
             features = self(example)
         except Exception as error:
             shapes = ", ".join(f"{key} {list(part.shape)}" for key, part in example.items())

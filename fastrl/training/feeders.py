@@ -121,6 +121,7 @@ class DeviceFeeder(Feeder):
     ) -> None:
         self._place = place
         super().__init__(config, buffer, batch)
+        place.deferred_checks.append(buffer.check)
         self.around = self._draw_and_write_back
         self.intake = _Intake(buffer)
         self._knobs = Knobs(place, beta=config.priority_beta)

@@ -115,3 +115,28 @@ def test_an_encoder_keeps_its_batch_statistics_through_the_warm_up(place):
 def test_aot_is_refused(place):
     with pytest.raises(UsageError, match="aot is for the CPU"):
         PlacedRig("dqn", place, "aot")
+
+
+def test_auto_goes_on_without_a_graph_that_cannot_be_recorded(place, monkeypatch, caplog):
+    def fail(*arguments, **keywords):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(place.gpu, "capture", fail)
+    assert_learn_alike(PlacedRig("sac", place, "auto"), PlacedRig("sac", HOST), updates=2)
+    assert caplog.text.count("without a CUDA graph") == 1
+    with pytest.raises(UsageError, match="not permitted"):
+        PlacedRig("ppo", place, "jit")
+
+
+def test_a_recurrent_encoder_stays_in_its_optimizers_vector(place):
+    class Recurrent(nn.Module):
+        def __init__(self, spec):
+            super().__init__()
+            self.gru = nn.GRU(1, 4, batch_first=True)
+
+        def forward(self, obs):
+            self.gru.flatten_parameters()
+            return self.gru(obs[:, :, None])[1][0]
+
+    there, here = (PlacedRig("td3", where, encoder=Recurrent) for where in (place, HOST))
+    assert_learn_alike(there, here, updates=2)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastrl.engine.capture import CaptureError, capture
+from fastrl.engine.capture import CaptureError, capture, require_on
 
 
 def test_recording_changes_nothing_and_the_graph_follows_its_tensors():
@@ -61,3 +61,10 @@ def test_description_depends_on_shapes_and_constants_but_not_on_values():
     assert describe(torch.zeros(4), 1) != reference
     assert describe(torch.zeros(3), 2) != reference
     assert describe(torch.zeros(3, dtype=torch.float64), 1) != reference
+
+
+def test_a_random_number_drawn_on_the_host_is_refused_for_a_device():
+    state = torch.ones(3, device="meta")
+    require_on(state.device, capture(lambda: state.mul_(torch.rand((), device="meta"))))
+    with pytest.raises(CaptureError, match="random number on the host"):
+        require_on(state.device, capture(lambda: state.mul_(torch.rand(()))))

@@ -31,6 +31,14 @@ def emulated(monkeypatch):
     leave_out_inductor(monkeypatch, gpu)
 
 
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.cuda)])
+def either(request):
+    if request.param == "emulator":
+        request.getfixturevalue("emulated")
+    elif lacks := missing():
+        pytest.skip(", and ".join(lacks))
+
+
 @pytest.mark.parametrize(
     ("algo", "env", "settings"),
     [
@@ -40,12 +48,14 @@ def emulated(monkeypatch):
         ("dqn", "CartPole-v1", REPLAY | ENCODER | {"parameter_noise": 0.1}),
     ],
 )
-def test_a_run_ends_as_on_the_host_and_its_policy_is_there(train, emulated, algo, env, settings):
+def test_a_run_ends_as_on_the_host_and_its_policy_is_there(train, either, algo, env, settings):
     here = train(algo, env, device="cpu", **settings)
     there = train(algo, env, device="cuda", compile="auto", **settings)
     assert there.summary["compile"] == "jit"
     assert there.policy.place.is_host
-    torch.testing.assert_close(weights_of(there.policy), weights_of(here.policy))
+    torch.testing.assert_close(
+        weights_of(there.policy), weights_of(here.policy), atol=1e-4, rtol=1e-5
+    )
     loaded = fastrl.load_policy(there, encoder=settings.get("encoder"))
     assert torch.equal(weights_of(loaded), weights_of(there.policy))
 
@@ -53,7 +63,7 @@ def test_a_run_ends_as_on_the_host_and_its_policy_is_there(train, emulated, algo
 @pytest.mark.parametrize(
     ("algo", "settings"), [("ppo", PPO), ("dqn", REPLAY), ("dqn", REPLAY | ENCODER)]
 )
-def test_async_runs(train, emulated, algo, settings):
+def test_async_runs(train, either, algo, settings):
     first = []
 
     class KeepFirst(fastrl.Callback):
