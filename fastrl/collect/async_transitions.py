@@ -53,7 +53,9 @@ class AsyncTransitionCollector:
             self.stopwatch.lap("waiting")
             for _ in range(len(self._unobserved)):
                 self._inputs.observe(*self._unobserved.popleft())
-        self.env_steps = min(self.env_steps + self._burst_steps, self._collected)
+        self.env_steps += self._burst_steps
+        if self._collected - self.env_steps < self._burst_steps:  # The remainder goes along.
+            self.env_steps = self._collected
 
     def act(self, envs: Array, numbers: Array) -> Array:
         if not self._config.learns_next_action:  # Otherwise `store` had to choose already.

@@ -99,11 +99,12 @@ class Monitor:
 
     def finish(self) -> None:
         """Saves the policy as it is now, and logs what no row holds yet."""
-        self._catch_up()
-        self._clock_stop = time.perf_counter()
         self._run.env_steps = self._collector.env_steps
+        if has_news := self._logged_steps < self._run.env_steps:
+            self._catch_up()
+        self._clock_stop = time.perf_counter()
         self.save("last")
-        if self._logged_steps < self._run.env_steps:
+        if has_news:
             self._log_row({})
 
     def close(self) -> None:

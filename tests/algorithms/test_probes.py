@@ -87,8 +87,10 @@ def test_dqn_learns_clipped_and_scaled_rewards(train):
 )
 def test_policies_find_the_best_action_in_every_kind_of_space(train, algo, observation, action):
     env, settings = Match(observation, action), SETTINGS[algo] | {"history": 2}
-    if observation in ("image", "planes"):
+    if observation == "image":
         settings |= {"lr": 3e-4, "steps": 400}
+    elif observation == "planes":
+        settings |= {"lr": 1e-3, "steps": 800, "batch_size": 16, "learning_starts": 100}
     elif action == "box":
         settings |= {"lr": 0.005, "steps": 2 * settings["steps"]}
     policy = train(algo, partial(Match, observation, action), **settings).policy

@@ -25,7 +25,10 @@ COMPILED = {
         spec_of(discrete(3, 2, masked=True), history=2, **MIXED),
         PPO | {"value_clip": 0.1, "entropy_coef": 0.1, "normalize_obs": True, "critic_lr": 1e-3},
     ),
-    "a2c": (spec_of(continuous(2), IMAGE), ROLLOUT | {"shared_trunk": True, "optimizer": "sgd"}),
+    "a2c": (
+        spec_of(continuous(2), IMAGE),
+        ROLLOUT | {"shared_trunk": True, "optimizer": "sgd", "lr": 0.01},
+    ),
     "dqn": (spec_of(discrete(3, masked=True)), REPLAY | {"dueling": True, "target_every": None}),
     "td3": (spec_of(continuous(2)), REPLAY | {"max_return": 0.5}),
     "sac": (spec_of(continuous(2)), REPLAY | {"critic_loss": "huber"}),
