@@ -36,7 +36,7 @@ _RUN_IMPL = re.compile(
 def compile_just_in_time(captured: Capture) -> Callable[[], Any]:
     """The first call compiles."""
     # On a GPU, Inductor keeps its checks of cuDNN's strides, which a graph's replay skips anyway.
-    options = _known(_OPTIONS) if captured.inputs[0].is_cpu else {"compile_threads": 1}
+    options = _known(_OPTIONS if captured.inputs[0].is_cpu else {"compile_threads": 1})
     compiled = torch.compile(captured.graph, fullgraph=True, dynamic=False, options=options)
     return partial(compiled, *captured.inputs)
 
