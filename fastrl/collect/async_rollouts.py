@@ -25,7 +25,7 @@ class AsyncRolloutCollector:
         snapshot = Snapshot(policy)
         self.stopwatch = Stopwatch()
         self.background = Background(self, envs, snapshot, config.horizon, config.steps)
-        self.env_steps = 0  # In the rollouts handed out.
+        self.env_steps = self._counted_steps = envs.steps  # In the rollouts handed out.
         self._policy = snapshot.policy
         self._actor = make_actor(snapshot.policy)
         self._rng = rng
@@ -34,7 +34,7 @@ class AsyncRolloutCollector:
         self._ring = ring = empty_rollout(envs.spec, 2 * config.horizon + 1, envs.num_envs)
         self._obs: Observations = ring.flat("obs")
         self._fields = {name: ring.flat(name) for name in ("action", "log_prob", *_OUTCOMES)}
-        self._handed_rounds = self._counted_rounds = self._counted_steps = 0
+        self._handed_rounds = self._counted_rounds = 0
         for key, first in envs.reset().items():
             ring["obs"][key][0] = first
 
