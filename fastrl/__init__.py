@@ -7,18 +7,36 @@ from fastrl.errors import TrainingError, UsageError
 from fastrl.version import __version__
 
 if TYPE_CHECKING:
-    from fastrl.api import Callback, Evaluation, Policy, Run, evaluate, load_policy, train
+    from fastrl.api.policies import evaluate, load_policy
+    from fastrl.api.training import resume, train
+    from fastrl.collect.evaluation import Evaluation
+    from fastrl.envs import Episode
+    from fastrl.nets.policy import Policy
+    from fastrl.training.run import Callback, Run, TransitionBatch
+
+# These import torch, which the buffers and `--help` do without.
+_IMPORTED_LATE = {
+    "api.policies": ("evaluate", "load_policy"),
+    "api.training": ("resume", "train"),
+    "collect.evaluation": ("Evaluation",),
+    "envs": ("Episode",),
+    "nets.policy": ("Policy",),
+    "training.run": ("Callback", "Run", "TransitionBatch"),
+}
 
 __all__ = [
     "Callback",
+    "Episode",
     "Evaluation",
     "Policy",
     "Run",
     "TrainingError",
+    "TransitionBatch",
     "UsageError",
     "__version__",
     "evaluate",
     "load_policy",
+    "resume",
     "train",
 ]
 
@@ -32,9 +50,9 @@ except ModuleNotFoundError as error:
 
 
 def __getattr__(name: str) -> Any:
-    """The training API imports torch, which the buffers and `--help` do without."""
-    if name in __all__:
-        return getattr(importlib.import_module("fastrl.api"), name)
+    for module, names in _IMPORTED_LATE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fastrl.{module}"), name)
     raise AttributeError(f"module 'fastrl' has no attribute {name!r}")
 
 

@@ -7,11 +7,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+UNFINISHED = ".*.unfinished"  # What a process leaves if it is killed while it writes.
+
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[BinaryIO]:
     """What is at `path` stays until the new content is complete and on the disk."""
-    unfinished = path.parent / f".{uuid.uuid4().hex}.unfinished"
+    unfinished = path.parent / UNFINISHED.replace("*", uuid.uuid4().hex)
     try:
         with unfinished.open("w+b") as file:
             yield file

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastrl.algorithms.actor_critic import ActorCritic
 from fastrl.algorithms.advantages import AdvantageEstimator
-from fastrl.algorithms.learner import Setup, learning_rates, require_same_shape
+from fastrl.algorithms.learner import Saved, Setup, learning_rates, require_same_shape
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import A2CConfig
 from fastrl.engine import Knobs, Meter, minimize
@@ -19,6 +19,8 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
 
 
 class A2C:
+    saved: Saved = ("network", "estimator", "meter", "gradient_steps")
+
     def __init__(self, config: A2CConfig, setup: Setup, rollout: RolloutBuffer) -> None:
         self.config = config
         place = setup.place

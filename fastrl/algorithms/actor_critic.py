@@ -22,6 +22,8 @@ _MLP_ROWS_PER_FORWARD = 65_536
 class ActorCritic(nn.Module):
     """With two optimizers, a shared trunk belongs to the actor's."""
 
+    saved = ("optimizers",)
+
     def __init__(self, config: OnPolicyConfig, setup: Setup) -> None:
         super().__init__()
         continuous = isinstance(setup.spec.actions, BoxActions)

@@ -47,6 +47,9 @@ class Samples:
 class RewardScaler:
     """Divides rewards by the running deviation of the discounted sum of those before."""
 
+    saved = ("_normalizer",)
+    saved_with_episodes = ("_open_sums",)
+
     def __init__(self, num_envs: int, gamma: float) -> None:
         self._gamma = gamma
         self._open_sums = np.zeros(num_envs, np.float32)
@@ -68,6 +71,8 @@ class AdvantageEstimator:
     They are those of GAE or, with `corrects_lag`, of V-trace, which allows for an older policy
     having acted.
     """
+
+    saved = ("_scale_reward", "_returns")
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastrl.algorithms.learner import Setup, learning_rates
+from fastrl.algorithms.learner import Saved, Setup, learning_rates
 from fastrl.algorithms.temporal_difference import TemporalDifference, Transitions
 from fastrl.config.off_policy import DQNConfig
 from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
@@ -11,6 +11,8 @@ from fastrl.nets.trunk import training_mode
 
 
 class DQN:
+    saved: Saved = ("policy", "optimizer", "target", "meter", "gradient_steps", "_target_updates")
+
     def __init__(self, config: DQNConfig, setup: Setup, batch: Transitions) -> None:
         self.config = config
         self.batch = batch

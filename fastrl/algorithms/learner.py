@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,9 @@ from fastrl.nets.critics import Critics
 from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Encoder, Trunk
 from fastrl.spec import EnvSpec, Observations
+
+# The attributes that a checkpoint holds, under these names for ever. See runs/state.py.
+Saved: TypeAlias = tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,7 @@ class Setup:
 
 
 class Learner(Protocol):
+    saved: Saved  # All that lasts from one update to the next, but for `Setup.rng`.
     policy: Policy
     gradient_steps: int
 

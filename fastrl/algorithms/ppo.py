@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastrl.algorithms.actor_critic import ActorCritic
 from fastrl.algorithms.advantages import AdvantageEstimator
-from fastrl.algorithms.learner import Setup, learning_rates, require_same_shape
+from fastrl.algorithms.learner import Saved, Setup, learning_rates, require_same_shape
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import PPOConfig
 from fastrl.config.optimizer import scheduled
@@ -49,6 +49,8 @@ def adapted_lr(lr: float, kl: float, desired_kl: float) -> float:
 
 
 class PPO:
+    saved: Saved = ("network", "estimator", "meter", "gradient_steps")
+
     def __init__(self, config: PPOConfig, setup: Setup, rollout: RolloutBuffer) -> None:
         self.config = config
         self.rng = setup.rng

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrl.algorithms.learner import Setup, learning_rates, require_same_shape
+from fastrl.algorithms.learner import Saved, Setup, learning_rates, require_same_shape
 from fastrl.algorithms.temporal_difference import TemporalDifference, Transitions, td_loss
 from fastrl.config.off_policy import SACConfig
 from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
@@ -26,6 +26,11 @@ def temperature_loss(log_temperature: Tensor, log_prob: Tensor, *, entropy: Tens
 
 
 class SAC:
+    saved: Saved = (
+        *("policy", "critics", "value", "log_temperature", "target"),
+        *("optimizers", "meter", "gradient_steps"),
+    )
+
     def __init__(self, config: SACConfig, setup: Setup, batch: Transitions) -> None:
         self.config = config
         self.batch = batch

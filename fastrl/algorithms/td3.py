@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl.algorithms.learner import Setup, learning_rates
+from fastrl.algorithms.learner import Saved, Setup, learning_rates
 from fastrl.algorithms.temporal_difference import TemporalDifference, Transitions
 from fastrl.config.off_policy import TD3Config
 from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
@@ -20,6 +20,11 @@ def smoothed(action: Tensor, noise: Tensor, *, deviation: Tensor, clip: Tensor) 
 
 
 class TD3:
+    saved: Saved = (
+        *("policy", "actor_optimizer", "actor_target", "actor_meter"),
+        *("critics", "critic_optimizer", "critic_target", "critic_meter", "gradient_steps"),
+    )
+
     def __init__(self, config: TD3Config, setup: Setup, batch: Transitions) -> None:
         self.config = config
         self.batch = batch

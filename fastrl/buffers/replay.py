@@ -1,11 +1,12 @@
 """Uniform replay, and all that the other replay buffers have in common with it."""
 
 import io
+import json
 import os
 import threading
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -326,6 +327,17 @@ class ReplayBuffer:
                 raise ValueError(f"cannot load {path}: {error}") from None
         return buffer
 
+    def _restore(self, path: Path) -> None:
+        """Takes over the contents and the capacity of a buffer that is otherwise like this one."""
+        with path.open("rb") as file:
+            reader = ArchiveReader(file)
+            self._settings = replace(self._settings, capacity=reader.header["settings"]["capacity"])
+            expected = self._schema and self._schema.declaration()
+            if reader.header["kind"] != self._KIND or reader.header["schema"] != _as_json(expected):
+                raise ValueError("it holds the transitions of another run")
+            self._native = None  # Frees the memory first.
+            self._read_contents(reader)
+
     def _read_contents(self, reader: ArchiveReader) -> None:
         if reader.header["schema"] is not None:
             self._schema = Schema.declared(reader.header["schema"])
@@ -339,3 +351,7 @@ def _as_env_ids(env_ids: Any) -> Array:
     if ids.ndim > 1:
         raise ValueError(f"env_ids has shape {ids.shape}; expected one id for each row")
     return ids
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))

@@ -4,12 +4,13 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from fastrl.cli import autotune, commands, train
+from fastrl.cli import autotune, commands, resume, train
 from fastrl.errors import TrainingError, UsageError, unknown_name
 from fastrl.version import __version__
 
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.train,
+    "resume": resume.resume,
     "eval": commands.evaluate,
     "autotune": autotune.autotune,
     "envs": commands.envs,

@@ -41,10 +41,10 @@ def autotune(arguments: list[str]) -> None:
     if not out.parent.is_dir():
         raise UsageError(f"cannot write {out}: there is no folder {out.parent}")
 
-    from fastrl import api
+    from fastrl.api.training import make_job
     from fastrl.experiments import autotune as tuning
 
-    job = api.make_job(
+    job = make_job(
         algo,
         env,
         config=flags.config,

@@ -35,9 +35,9 @@ class _EvalFlags:
 def evaluate(arguments: list[str]) -> None:
     """Report the returns of a stored policy."""
     flags: _EvalFlags = parse(_EvalFlags, arguments, "fastrl eval")
-    from fastrl import api
+    from fastrl.api import policies
 
-    result = api.evaluate(
+    result = policies.evaluate(
         flags.run,
         episodes=flags.episodes,
         seed=flags.seed,

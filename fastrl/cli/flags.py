@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import tomllib
+from collections.abc import Collection
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -34,11 +35,16 @@ def parse(schema: type, arguments: list[str], prog: str) -> Any:
     return tyro.cli(schema, args=_merge_repeats(arguments, lists), prog=prog)
 
 
-def with_settings(base: type, config_type: type) -> type:
-    """`base` with a flag for each setting. Values stay text, for the config to convert."""
-    fields = [(each.name, *_as_flag(each)) for each in settings_of(config_type).values()]
+def with_settings(base: type, config_type: type, only: Collection[str] = ()) -> type:
+    """`base` with a flag for each setting. Values stay text, for the config to convert.
+
+    `only` names some that change a stored run, and so have no default to show.
+    """
+    settings = settings_of(config_type)
+    fields = [(name, *_as_flag(settings[name], bool(only))) for name in only or settings]
     schema = dataclasses.make_dataclass("Flags", fields, bases=(base,), frozen=True, kw_only=True)
-    schema.__doc__ = f"{config_type.__doc__} An environment's preset may replace these defaults."
+    presets = f"{config_type.__doc__} An environment's preset may replace these defaults."
+    schema.__doc__ = base.__doc__ if only else presets
     return schema
 
 
@@ -82,8 +88,8 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _as_flag(setting: Setting) -> tuple[Any, Any]:
-    hint, default = setting.type, setting.default
+def _as_flag(setting: Setting, is_stored: bool) -> tuple[Any, Any]:
+    hint, default = setting.type, "as stored" if is_stored else setting.default
     origin = get_origin(hint)
     if origin is dict:
         return EnvOptions, ()

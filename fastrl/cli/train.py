@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tyro.conf import FlagCreatePairsOff
+
 from fastrl.cli.flags import given_settings, named_function, parse, with_settings
 from fastrl.config.recipe import NO_FILE, read_config_file
 from fastrl.config.registry import ALGORITHMS, find_algorithm
@@ -28,6 +30,8 @@ class JobFlags:
 class _RunFlags(JobFlags):
     out: Path | None = None
     """The run folder; by default a new one under runs/."""
+    resume: FlagCreatePairsOff[bool] = False
+    """Continue the run in --out if there is one, so that one line serves a requeued job."""
 
 
 def train(arguments: list[str]) -> None:
@@ -36,14 +40,15 @@ def train(arguments: list[str]) -> None:
         print(_overview())
         return
     algo, env, parsed, settings = read_request("train", _RunFlags, arguments)
-    from fastrl import api
+    from fastrl.api import training
     from fastrl.cli.display import progress_display
 
     with progress_display() as display:
-        api.train(
+        training.train(
             algo,
             env,
             out=parsed.out,
+            resume=parsed.resume,
             config=parsed.config,
             preset=parsed.preset,
             encoder=named_function(parsed.encoder, "encoder"),

@@ -20,6 +20,8 @@ _LEAST_ROUND_STEPS = 16
 
 
 class AsyncTransitionCollector:
+    saved = ("_explorer",)
+
     def __init__(
         self, envs: Envs, policy: Policy, config: OffPolicyConfig, rng: np.random.Generator
     ) -> None:
@@ -27,8 +29,8 @@ class AsyncTransitionCollector:
         round_steps = max(_LEAST_ROUND_STEPS, math.ceil(config.train_every / envs.num_envs))
         self.stopwatch = Stopwatch()
         self.background = Background(self, envs, snapshot, round_steps, config.steps)
-        self.env_steps = 0  # Handed out, of those that are `_collected`.
-        self._collected = 0
+        self.env_steps = envs.steps  # Handed out, of those that are `_collected`.
+        self._collected = envs.steps
         self._burst_steps = max(envs.num_envs, config.train_every)
         self._envs = envs
         self._config = config

@@ -23,6 +23,11 @@ class Evaluation:
     def std_return(self) -> float:
         return statistics.pstdev(self.returns)
 
+    def metrics(self) -> dict[str, float]:
+        """What a run logs of it."""
+        success = {} if self.success_rate is None else {"success_rate": self.success_rate}
+        return {"return": self.mean_return, **success}
+
 
 def success_rate(episodes: Iterable[Episode]) -> float | None:
     outcomes = [episode.success for episode in episodes if episode.success is not None]

@@ -27,6 +27,8 @@ class Decision(NamedTuple):
 
 
 class Part:
+    saved: tuple[str, ...] = ()
+
     def __call__(self, action: Array, decision: Decision) -> Array:
         """The actions [N, width] to take instead. `action` is left as it is."""
         raise NotImplementedError
@@ -84,6 +86,8 @@ class GaussianNoise(Part):
 class OrnsteinUhlenbeckNoise(Part):
     """A random walk for each environment that is pulled towards 0, and restarts there."""
 
+    saved_with_episodes = ("_walk",)
+
     def __init__(
         self, deviation: float, theta: float, shape: tuple[int, int], rng: np.random.Generator
     ) -> None:
@@ -113,6 +117,8 @@ class ParameterNoise(Part):
     one direction, which is redrawn after as many episodes as there are environments.
     """
 
+    saved = ("_perturbed", "_direction", "deviation", "_changes", "_episodes")
+
     def __init__(
         self, policy: Policy, distance: float, num_envs: int, rng: np.random.Generator
     ) -> None:
@@ -130,7 +136,7 @@ class ParameterNoise(Part):
     def __call__(self, action: Array, decision: Decision) -> Array:
         perturbed = self._actor(decision.obs, decision.noise)[0]
         change = perturbed != action if self._is_discrete else np.square(perturbed - action)
-        self._changes.append(change.sum() / change.size)
+        self._changes.append(float(change.sum() / change.size))
         if len(self._changes) == _CALLS_PER_ADAPTATION:
             too_far = np.mean(self._changes) > self._wanted
             self.deviation *= 1 / _ADAPTATION_FACTOR if too_far else _ADAPTATION_FACTOR
@@ -161,6 +167,8 @@ class ParameterNoise(Part):
 
 class Sometimes(Part):
     """Applies a part to whole episodes, each with this probability."""
+
+    saved = ("_part", "_active")
 
     def __init__(
         self, part: Part, probability: float, num_envs: int, rng: np.random.Generator

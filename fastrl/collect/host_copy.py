@@ -39,6 +39,7 @@ class HostCopy:
 class CollectorOnHost:
     """Runs the sync collector that `make` gives on a copy, which follows `version()`."""
 
+    saved = ("_collector",)
     background = None
 
     def __init__(
@@ -46,7 +47,8 @@ class CollectorOnHost:
     ) -> None:
         self._copy = HostCopy(original)
         self._normalizers = original.inputs.normalizer, self._copy.policy.inputs.normalizer
-        self._version, self._copied_version = version, version()
+        self._version = version
+        self._copied_version = -1  # A checkpoint may yet replace the weights.
         self._collector = make(self._copy.policy)
         self.stopwatch = self._collector.stopwatch
 

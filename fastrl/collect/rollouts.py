@@ -13,6 +13,9 @@ from fastrl.spec import Observations
 class RolloutCollector:
     """Steps all environments together, with the policy as it is."""
 
+    saved = ("_rng",)
+    saved_with_episodes = ("_obs",)
+
     def __init__(self, envs: Envs, policy: Policy, rng: np.random.Generator) -> None:
         self.stopwatch = Stopwatch()
         self.background = None

@@ -43,6 +43,8 @@ def add_step(
 class Explorer:
     """A policy, with the run's ways to stray from it."""
 
+    saved = ("_rng", "_parts")
+
     def __init__(self, policy: Policy, config: OffPolicyConfig, rng: np.random.Generator) -> None:
         self._policy = policy
         self._rng = rng
@@ -68,6 +70,9 @@ class TransitionCollector:
     So SARSA can store the two, and the environments step while the learner updates.
     """
 
+    saved = ("_explorer",)
+    saved_with_episodes = ("env_steps", "_obs", "_action")
+
     def __init__(
         self, envs: Envs, policy: Policy, config: OffPolicyConfig, rng: np.random.Generator
     ) -> None:
@@ -81,11 +86,14 @@ class TransitionCollector:
         self._explorer = Explorer(policy, config, rng)
         self._obs = envs.reset()
         self._action = self._explorer.choose(np.arange(envs.num_envs), self._obs, envs.steps)
-        envs.send(self._in_env_units(self._action))
+        self._has_sent = False  # Until the first step, a checkpoint may replace the action.
 
     def collect(self, out: ReplayBuffer) -> None:
         """Takes one step in every environment."""
         envs, obs, action, lap = self._envs, self._obs, self._action, self.stopwatch.lap
+        if not self._has_sent:
+            envs.send(self._in_env_units(action))
+            self._has_sent = True
         ids, step = envs.recv()
         lap("env")
         if envs.steps - self.env_steps < envs.num_envs:

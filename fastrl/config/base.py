@@ -19,6 +19,13 @@ MAX_EPISODES = 10**6
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
 
+# The settings that may differ from one process of a run to the next. The rest define the run.
+CHANGEABLE = (
+    *("steps", "target_return", "time_limit"),
+    *("eval_every", "log_every", "checkpoint_every", "keep_checkpoints"),
+    *("device", "threads", "compile", "env_threads", "env_workers"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
@@ -46,9 +53,19 @@ class RunConfig:
         None, "In async, act once this many envs are ready; none chooses.", low=1, high=65_536
     )
 
+    retry_seeds: float = setting(
+        0.0, "Chance that an episode repeats the seed of one with a low return.", low=0, high=1
+    )
+    retry_below: float | None = setting(
+        None, "The return under which a seed is retried; none is the lowest quarter."
+    )
+
     hidden: tuple[int, ...] = setting((64, 64), "Hidden layer widths.", low=1, high=MAX_WIDTH)
     activation: Activation = setting("tanh", "Of the hidden layers.")
     normalize_obs: bool = setting(False, "Standardise vector observations by running statistics.")
+
+    init_from: str | None = setting(None, "Start from the weights of this run or checkpoint.")
+    init_optimizer: bool = setting(False, "Take init_from's optimizer state too.")
 
     gamma: float = setting(0.99, "Discount factor.", low=0, high=1)
     optimizer: OptimizerKind = setting("adam", "The rule that applies gradients.")
@@ -71,12 +88,21 @@ class RunConfig:
         "sync", "async steps whichever envs are ready, while the learner updates."
     )
 
+    target_return: float | None = setting(None, "Stop once an evaluation averages this.")
+    time_limit: float | None = setting(
+        None, "Stop after this many seconds; each resume has as many again.", above=0, high=1e9
+    )
     eval_every: int | None = setting(
         None, "Steps between evaluations; none is a tenth of the run, 0 never.", low=0
     )
     eval_episodes: int = setting(20, "Episodes in each evaluation.", low=1, high=MAX_EPISODES)
     checkpoint_every: int | None = setting(
         None, "Steps between checkpoints; none is a tenth of the run, 0 only at its end.", low=0
+    )
+    keep_checkpoints: int = setting(3, "How many are kept to resume from.", low=1, high=10**6)
+    save_replay: bool = setting(True, "Checkpoints hold the replay buffer, where there is one.")
+    exact_resume_steps: int = setting(
+        5_000_000, "Log this many steps' actions, which resuming exactly plays again.", low=0
     )
     log_every: int | None = setting(
         None, "Steps between metric rows; none is 1% of the run, at most 50,000.", low=1
@@ -94,6 +120,10 @@ class RunConfig:
             raise UsageError(f"hidden has {len(self.hidden)} layers; the limit is {MAX_LAYERS}")
         if self.collect == "async" and (self.env_batch or 1) > self.num_envs:
             raise UsageError(f"env_batch {self.env_batch} is above num_envs {self.num_envs}")
+        if self.target_return is not None and self.eval_every == 0:
+            raise UsageError("target_return is checked at evaluations, and eval_every 0 has none")
+        if self.init_optimizer and self.init_from is None:
+            raise UsageError("init_optimizer needs a run to take it from, in init_from")
         if not self.adapts_lr and any(each.schedule == "adaptive" for each in self.optimizers):
             raise UsageError("only ppo has the adaptive schedule; use constant, linear or cosine")
 
@@ -101,6 +131,13 @@ class RunConfig:
         """Settings that are allowed, but probably not what was meant."""
         if self.momentum and all(each.kind.startswith("adam") for each in self.optimizers):
             yield "momentum has no effect on Adam; it is for sgd and rmsprop."
+        if self.retry_below is not None and not self.retry_seeds:
+            yield "retry_below has no effect while retry_seeds is 0."
+
+    @property
+    def loop(self) -> str:
+        """`module:class` of the loop that trains with these settings."""
+        raise NotImplementedError
 
     @property
     def rows_per_update(self) -> int:

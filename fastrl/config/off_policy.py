@@ -74,6 +74,10 @@ class OffPolicyConfig(RunConfig):
             raise UsageError(f"buffer_size must be at least num_envs times n_step, {least:,}")
 
     @property
+    def loop(self) -> str:
+        return "fastrl.training.loops:OffPolicyLoop"
+
+    @property
     def rows_per_update(self) -> int:
         return self.batch_size
 

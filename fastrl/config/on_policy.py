@@ -27,6 +27,10 @@ class OnPolicyConfig(CriticConfig):
     max_grad_norm: float | None = 0.5
 
     @property
+    def loop(self) -> str:
+        return "fastrl.training.loops:OnPolicyLoop"
+
+    @property
     def rows_per_update(self) -> int:
         return self.horizon * self.num_envs
 

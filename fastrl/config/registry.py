@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-from fastrl.config.off_policy import DDPGConfig, DQNConfig, OffPolicyConfig, SACConfig, TD3Config
-from fastrl.config.on_policy import A2CConfig, OnPolicyConfig, PPOConfig
+from fastrl.config.base import RunConfig
+from fastrl.config.off_policy import DDPGConfig, DQNConfig, SACConfig, TD3Config
+from fastrl.config.on_policy import A2CConfig, PPOConfig
 from fastrl.errors import UsageError, unknown_name
 from fastrl.spec import BoxActions, EnvSpec
 
@@ -16,7 +17,7 @@ _NEEDS_BOUNDS = ": it stretches tanh over their range, which must be finite in f
 @dataclass(frozen=True)
 class Algorithm:
     name: str
-    config: type[OnPolicyConfig | OffPolicyConfig]  # Decides which loop trains the learner.
+    config: type[RunConfig]  # Decides which loop trains the learner.
     learner: type | str  # A class, or "module:class".
     actions: tuple[ActionKind, ...] = get_args(ActionKind)
 
@@ -39,8 +40,8 @@ ALGORITHMS: dict[str, Algorithm] = {}
 def register(algorithm: Algorithm) -> None:
     if algorithm.name in ALGORITHMS:
         raise UsageError(f"an algorithm named {algorithm.name!r} is already registered")
-    if not issubclass(algorithm.config, OnPolicyConfig | OffPolicyConfig):
-        raise UsageError("an algorithm's config must derive from OnPolicyConfig or OffPolicyConfig")
+    if not issubclass(algorithm.config, RunConfig) or algorithm.config.loop is RunConfig.loop:
+        raise UsageError("an algorithm's config must derive from one such as OnPolicyConfig")
     ALGORITHMS[algorithm.name] = algorithm
 
 

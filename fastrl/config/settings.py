@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import NoneType
@@ -80,6 +81,8 @@ class Setting:
             return dict(value)
         if hint in (int, float):
             return self._number(value, hint)
+        if hint is str and isinstance(value, os.PathLike):
+            return os.fspath(value)
         if not isinstance(value, hint):
             raise self._error({bool: "true or false", str: "text"}.get(hint, str(hint)), value)
         return value

@@ -25,6 +25,8 @@ def flatten_storage(parameters: Sequence[Tensor]) -> Tensor:
 class Optimizer:
     """Adam, AdamW, RMSprop or SGD as in `torch.optim`, after clipping the gradient's norm."""
 
+    saved = ("_mean", "_square", "_mean_weight", "_square_weight", "adapted_lr")
+
     def __init__(
         self, parameters: Iterable[nn.Parameter], config: OptimizerConfig, place: Placement = HOST
     ) -> None:
@@ -51,6 +53,16 @@ class Optimizer:
             "sgd": self._with_momentum,
         }
         self._direction = rules[config.kind]
+
+    @property
+    def adapted_lr(self) -> float | None:
+        """The other schedules follow from the config and the step count."""
+        return self.knobs.get("lr") if self.config.schedule == "adaptive" else None
+
+    @adapted_lr.setter
+    def adapted_lr(self, lr: float | None) -> None:
+        if lr is not None and self.config.schedule == "adaptive":
+            self.knobs.set("lr", lr)
 
     def step(self, gradients: Sequence[Tensor]) -> Tensor:
         """Applies one gradient per parameter. Gives their norm before clipping."""

@@ -34,18 +34,20 @@ class Knobs:
 class Meter:
     """Sums of scalars that an update adds to and Python reads when it needs them."""
 
+    saved = ("sums",)
+
     def __init__(self, *names: str, place: Placement = HOST) -> None:
         self._names = names
         self._place = place
         # The last is the count.
-        self._tensor = torch.zeros(len(names) + 1, dtype=torch.float64, device=place.device)
-        self._shared = self._tensor.numpy() if place.is_host else None
+        self.sums = torch.zeros(len(names) + 1, dtype=torch.float64, device=place.device)
+        self._shared = self.sums.numpy() if place.is_host else None
         if isinstance(place, OnDevice):
             place.deferred_checks.append(lambda: self._require_finite(self._read()))
 
     def add(self, **values: Tensor) -> None:
         row = torch.stack([values[name].detach() for name in self._names])
-        self._tensor.add_(torch.cat([row, torch.ones(1, device=row.device)]))
+        self.sums.add_(torch.cat([row, torch.ones(1, device=row.device)]))
 
     def total(self, name: str) -> float:
         """This waits for a GPU, as `pop_means` does."""
@@ -59,13 +61,13 @@ class Meter:
     def pop_means(self) -> dict[str, float]:
         """The means since the last call; nothing if no update ran."""
         *sums, count = self._read()
-        self._tensor.zero_()
+        self.sums.zero_()
         if not count:
             return {}
         return {name: total / count for name, total in zip(self._names, sums, strict=True)}
 
     def _read(self) -> list[float]:
-        return self._place.read(self._tensor).tolist()
+        return self._place.read(self.sums).tolist()
 
     def _require_finite(self, sums: list[float]) -> None:
         if not math.isfinite(sum(sums)):

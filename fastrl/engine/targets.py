@@ -13,6 +13,8 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 class Target(Generic[ModuleT]):
     """`network` is a copy of `source`, whose weights `optimizer` holds. `shared` is not copied."""
 
+    saved = ("weights", "statistics")
+
     def __init__(
         self, source: ModuleT, optimizer: Optimizer, *, shared: nn.Module | None = None
     ) -> None:
@@ -22,6 +24,7 @@ class Target(Generic[ModuleT]):
         self.network.requires_grad_(False)
         pairs = zip(self.network.buffers(), source.buffers(), strict=True)
         self._buffers = [(own, theirs) for own, theirs in pairs if own is not theirs]
+        self.statistics = [own for own, _ in self._buffers]
 
     def follow(self, tau: Tensor) -> None:
         """Moves this fraction of the way to the source, and copies its batch statistics."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from fastrl import _core
 from fastrl.envs.actions import BoxConverter, DiscreteConverter
 from fastrl.envs.episodes import Episode, EpisodeLog
 from fastrl.envs.history import History
-from fastrl.envs.simulator import GoalReward, Simulator
+from fastrl.envs.simulator import GoalReward, Outcome, Simulator
 from fastrl.envs.workers import WorkerGroups
 from fastrl.errors import TrainingError, unknown_name
 from fastrl.spec import MASK_KEY, Array, DiscreteActions, Observations
@@ -26,6 +26,15 @@ class Step(NamedTuple):
     valid: Array  # False on the reset row that follows an episode's end.
 
 
+class Watcher(Protocol):
+    """Sees each step, in the thread that takes it. It changes none of the arrays."""
+
+    def on_send(self, envs: Array, actions: Array) -> None:
+        """`actions` are as the environments get them."""
+
+    def on_step(self, envs: Array, step: Step, outcome: Outcome) -> None: ...
+
+
 class Envs:
     """Copies of one environment. Made by `make_envs`.
 
@@ -35,6 +44,8 @@ class Envs:
 
     One thread at a time may step. Any thread may pop episodes and info.
     """
+
+    saved = ("_log",)
 
     def __init__(
         self,
@@ -53,6 +64,9 @@ class Envs:
         self.spec = simulator.spec
         self.episode_limit = simulator.episode_limit
         self.steps = 0  # Real transitions over all environments.
+        self.blank_action = simulator.blank_action
+        self.latest_obs: Observations = {}  # From the last `reset` or `recv`.
+        self.watchers: list[Watcher] = []
 
         self._history = None
         if history > self.spec.history:  # Atari's frames come stacked.
@@ -92,7 +106,8 @@ class Envs:
         if self.spec.masked:
             self._check_masks(obs[MASK_KEY], self._all, ended=np.zeros(self.num_envs, bool))
         self._is_ready = True
-        return self._history.restart(obs) if self._history else obs
+        self.latest_obs = self._history.restart(obs) if self._history else obs
+        return self.latest_obs
 
     def step(self, actions: Array) -> Step:
         """Takes [N, width]: indices counted from 0, or real numbers in the environment's units."""
@@ -119,6 +134,8 @@ class Envs:
         self._simulator.send(env_actions, envs if steps_apart else None)
         self._in_flight += len(envs)
         self._is_ready = True
+        for watcher in self.watchers:
+            watcher.on_send(envs, env_actions)
 
     def recv(self) -> tuple[Array, Step]:
         """Waits for at least `batch_size` steps. Gives whose each row is, and the rows."""
@@ -131,7 +148,7 @@ class Envs:
             )
         self._is_ready = False
         outcome = self._simulator.recv()
-        ids, obs, reward, terminated, truncated, _, _, _, _ = outcome
+        ids, obs, reward, terminated, truncated = outcome[:5]
         if ids is None:
             envs, self._in_flight = self._all, 0
         else:
@@ -149,7 +166,14 @@ class Envs:
         if self._history:
             obs = self._history.push(obs, ids, ~valid if num_valid < len(envs) else None)
         self._is_ready = True
-        return envs, Step(obs, reward, terminated, truncated, valid)
+        self.latest_obs, step = obs, Step(obs, reward, terminated, truncated, valid)
+        for watcher in self.watchers:
+            watcher.on_step(envs, step, outcome)
+        return envs, step
+
+    def keep_info(self) -> None:
+        """From now on, watchers are shown all of `info`."""
+        self._simulator.keep_info()
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that finished since the last call. Atari's are whole games, unclipped."""

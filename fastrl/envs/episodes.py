@@ -2,7 +2,7 @@
 
 import math
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Episode(NamedTuple):
 class EpisodeLog:
     """One thread may record while another pops."""
 
+    saved = ("unread",)
+
     def __init__(self, num_envs: int) -> None:
         self._tracker = _core.EpisodeTracker(num_envs)
         self._episodes: list[Episode] = []
@@ -30,7 +32,7 @@ class EpisodeLog:
 
     def record(self, outcome: Outcome) -> tuple[Array, int, int]:
         """Gives (valid, valid rows, episodes finished), and zeroes the reward of reset rows."""
-        envs, _, reward, terminated, truncated, success, info, score, game_over = outcome
+        envs, _, reward, terminated, truncated, success, info, score, game_over, _ = outcome
         with self._lock:
             counts = self._tracker.record(reward, terminated, truncated, score, game_over, envs)
             if info:
@@ -54,6 +56,20 @@ class EpisodeLog:
         with self._lock:
             totals, self._info_totals = self._info_totals, {}
         return {key: total / count for key, (total, count) in totals.items() if count}
+
+    @property
+    def unread(self) -> dict[str, Any]:
+        """What the next pops would give."""
+        with self._lock:
+            self._collect_episodes()
+            return {"episodes": list(self._episodes), "info": dict(self._info_totals)}
+
+    @unread.setter
+    def unread(self, stored: dict[str, Any]) -> None:
+        with self._lock:
+            self._tracker.pop_finished()
+            self._episodes = [Episode(*episode) for episode in stored["episodes"]]
+            self._info_totals = dict(stored["info"])
 
     def _add_info(self, info: dict[str, Array], valid: Array) -> None:
         for key, values in info.items():

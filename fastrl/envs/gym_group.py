@@ -1,6 +1,7 @@
 """Steps Gymnasium environments one after another, in this process."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from gymnasium.wrappers import TimeLimit
 from fastrl.envs.factories import Factory, GymEnv, cannot_start
 from fastrl.envs.goals import OwnGoalReward
 from fastrl.envs.gym_reader import ObservationReader, flat_info, info_number
-from fastrl.envs.simulator import SUCCESS_KEYS, GoalReward, Outcome
+from fastrl.envs.simulator import SUCCESS_KEYS, GoalReward, Info, Outcome
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array, Observations
 from fastrl.user_code import user_traceback
@@ -40,6 +41,7 @@ class GymGroup:
         self._first_env = first_env
         self._info_keys = info_keys
         self._info_names: dict[str, Any] = {}
+        self._keeps_info = False
         self._envs: list[GymEnv] = []
         self._readers: list[ObservationReader] = []
         self._has_ended = [False] * len(seeds)
@@ -79,6 +81,7 @@ class GymGroup:
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         infos = {key: np.full(count, math.nan) for key in self._info_keys}
         success = None
+        whole: list[Info] | None = [] if self._keeps_info else None
         has_ended, readers = self._has_ended, self._readers
         number = 0
         try:
@@ -98,13 +101,18 @@ class GymGroup:
                     if infos:
                         self._write_info(infos, row, info)
                 readers[number].write(obs, row, value, info, has_ended[number])
+                if whole is not None:  # The environment may go on to change its own dict.
+                    whole.append({key: copy.copy(entry) for key, entry in flat_info(info)})
         except UsageError:
             raise
         except Exception as error:
             why = f" {error}" if isinstance(error, TrainingError) else f"\n{user_traceback(error)}"
             env_number = self._first_env + number
             raise TrainingError(f"env {env_number} of {self._name} failed:{why}") from error
-        return Outcome(envs, obs, rewards, terminated, truncated, success, infos)
+        return Outcome(envs, obs, rewards, terminated, truncated, success, infos, whole_info=whole)
+
+    def keep_info(self) -> None:
+        self._keeps_info = True
 
     def info_names(self) -> list[str]:
         return list(self._info_names)

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -11,6 +12,7 @@ from fastrl.envs.batch import Envs
 from fastrl.envs.factories import find_factory
 from fastrl.envs.gym_group import GymGroup
 from fastrl.envs.names import EnvName, EnvSource, canonical_name, parse_name
+from fastrl.envs.retries import with_retries
 from fastrl.envs.simulator import Simulator
 from fastrl.envs.workers import WorkerGroups
 from fastrl.errors import UsageError
@@ -29,6 +31,8 @@ def make_envs(
     info_keys: Sequence[str] = (),
     evaluation: bool = False,
     batch_size: int | None = None,
+    retry_seeds: float = 0.0,
+    retry_below: float | None = None,
 ) -> Envs:
     """`num_envs` copies of one environment, each with its own seed.
 
@@ -36,6 +40,7 @@ def make_envs(
     Gymnasium environments over; neither changes what happens in them. `options` go to the
     environment's constructor. `evaluation` turns off Atari's episodic life and reward clipping.
     `batch_size` is how many steps `recv` waits for, by default one of every environment.
+    The last two are those of `RetriedSeeds`.
     """
     # The upper limits keep a slip of the finger from exhausting memory or EnvPool's int32.
     num_envs = _checked_count("num_envs", num_envs, 1, 1_000_000)
@@ -61,6 +66,11 @@ def make_envs(
                 f"{name} runs on EnvPool's threads, and --env-workers is for Gymnasium "
                 f"environments; leave it out, or name Gymnasium's own version as gym:{name}"
             )
+        if retry_seeds:
+            raise UsageError(
+                f"{name} runs on EnvPool, which ignores the seed of a reset, and --retry-seeds "
+                f"needs that; leave it out, or name Gymnasium's own version as gym:{name}"
+            )
         simulator = PoolSimulator(
             name,
             seeds=seeds,
@@ -74,6 +84,8 @@ def make_envs(
         )
     else:
         factory = find_factory(parsed, options, max_episode_steps)
+        if retry_seeds:
+            factory = partial(with_retries, factory, retry_seeds, retry_below)
         if workers:
             simulator = WorkerGroups(
                 factory,

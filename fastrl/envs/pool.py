@@ -72,6 +72,7 @@ class PoolSimulator:
             if f"info.{key}" not in self._at:
                 raise unknown_name("info key", key, self.info_names())
         self._info_at = {key: self._at[f"info.{key}"] for key in info_keys}
+        self._whole_info_at: dict[str, int] | None = None
 
     def reset(self) -> Observations:
         # Steps in flight cannot be taken back. With episodic life, a reset would only go on to
@@ -125,7 +126,11 @@ class PoolSimulator:
             {key: state[i] for key, i in self._info_at.items()} if self._info_at else {},
             state[self._at["info.reward"]] if self._is_atari else None,
             state[self._at["info.terminated"]].astype(bool) if self._is_atari else None,
+            self._whole_info_at and {key: state[i] for key, i in self._whole_info_at.items()},
         )
+
+    def keep_info(self) -> None:
+        self._whole_info_at = {name: self._at[f"info.{name}"] for name in self.info_names()}
 
     def info_names(self) -> list[str]:
         names = (name.removeprefix("info.") for name in self._at if name.startswith("info."))

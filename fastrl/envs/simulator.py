@@ -1,11 +1,12 @@
 """What a source of environments gives to `Envs`, which adds all that the sources share."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from fastrl.spec import Array, EnvSpec, Observations
 
 GoalReward: TypeAlias = Callable[[Array, Array], Array]  # [B, G], [B, G] -> float32 [B]
+Info: TypeAlias = dict[str, Any]
 
 # The `info` entries that have a meaning, in order of preference.
 SUCCESS_KEYS = ("is_success", "success")
@@ -26,6 +27,7 @@ class Outcome(NamedTuple):
     info: dict[str, Array]  # [N, ...] for each key that was asked for; NaN where it is absent.
     score: Array | None = None  # The game's own points, where `reward` is not those.
     game_over: Array | None = None  # The game's own end, where `terminated` is not that.
+    whole_info: Sequence[Info] | Info | None = None  # After `keep_info`: by row, or batched.
 
 
 class Simulator(Protocol):
@@ -47,6 +49,9 @@ class Simulator(Protocol):
 
     def recv(self) -> Outcome:
         """Waits for a batch or more of the steps in flight, of which there must be enough."""
+
+    def keep_info(self) -> None:
+        """From now on, outcomes hold all of `info`."""
 
     def info_names(self) -> list[str]:
         """The `info` keys known so far."""

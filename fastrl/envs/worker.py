@@ -21,7 +21,7 @@ def serve(parent: int, memory: int, *lines: int) -> None:
     """Answers calls and takes steps, until a line closes.
 
     A call is a pickled (method, arguments), and its answer a pickled result or error. An order
-    is the numbers of the envs to step, and its report is empty or a pickled error.
+    is the numbers of the envs to step, and its report is empty, or a pickled error or `info`.
     """
     for descriptor in memory, *lines:
         os.set_inheritable(descriptor, False)
@@ -61,7 +61,10 @@ class _Service:
         except (UsageError, TrainingError) as error:
             return pickle.dumps(error)
         self._rows.write(envs, outcome)
-        return b""
+        try:
+            return b"" if outcome.whole_info is None else pickle.dumps(outcome.whole_info)
+        except Exception as error:
+            return pickle.dumps(UsageError(f"its info cannot be sent to a callback: {error}"))
 
     def start(
         self, pickled_factory: bytes, name: str, seeds: list[int], first: int, info_keys: list[str]
@@ -76,6 +79,7 @@ class _Service:
         )
         self._has_started = True
         self.goal_reward = self._group.goal_reward()
+        self.keep_info = self._group.keep_info
         self.info_names = self._group.info_names
         return self._group.spec, self._group.episode_limit, self.goal_reward is not None
 

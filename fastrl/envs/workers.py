@@ -14,7 +14,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from fastrl.envs.factories import Factory
 from fastrl.envs.shared_rows import SharedRows, nameless_file
-from fastrl.envs.simulator import GoalReward, Outcome
+from fastrl.envs.simulator import GoalReward, Info, Outcome
 from fastrl.envs.worker_handle import Listener, Worker, stop_workers
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array, EnvSpec, Observations
@@ -49,6 +49,7 @@ class WorkerGroups:
         self._all = np.arange(len(seeds))
         self._edges = [len(seeds) * number // workers for number in range(workers + 1)]
         self._workers: list[Worker] = []
+        self._infos: dict[int, Info] = {}  # Of each env's latest step, once they are kept.
         self._calling = threading.Lock()
         self._failure = "the environments' workers have stopped"
         self._stop = weakref.finalize(self, stop_workers, self._workers)
@@ -93,9 +94,13 @@ class WorkerGroups:
 
     def recv(self) -> Outcome:
         finished = self._finished(self._batch_size)
-        if self._batch_size == len(self._all):
-            return self._rows.read(self._all)._replace(envs=None)
-        return self._rows.read(np.concatenate(finished))
+        together = self._batch_size == len(self._all)
+        envs = self._all if together else np.concatenate(finished)
+        infos = [self._infos[env] for env in envs.tolist()] if self._infos else None
+        return self._rows.read(envs)._replace(envs=None if together else envs, whole_info=infos)
+
+    def keep_info(self) -> None:
+        self._call("keep_info", [()] * len(self._workers))
 
     def info_names(self) -> list[str]:
         return sorted(set().union(*self._call("info_names", [()] * len(self._workers))))
@@ -123,8 +128,10 @@ class WorkerGroups:
             while least > 0:
                 self._require_running()
                 for worker in self._reports.wait():
-                    worker.receive(worker.reports)
+                    infos = worker.receive(worker.reports)
                     finished.append(worker.in_flight.popleft())
+                    if infos:
+                        self._infos.update(zip(finished[-1].tolist(), infos, strict=True))
                     least -= len(finished[-1])
         except BaseException as error:
             self._fail(error)

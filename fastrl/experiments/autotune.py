@@ -12,9 +12,10 @@ from fastrl.config.base import MAX_STEPS, RunConfig
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.recipe import Recipe
 from fastrl.envs import env_family
-from fastrl.errors import TrainingError
+from fastrl.errors import TrainingError, UsageError
 from fastrl.runs.machine import usable_cores
-from fastrl.training.trainer import Job, prepared
+from fastrl.training.job import Job
+from fastrl.training.loop import prepared
 
 
 class Trial(NamedTuple):
@@ -52,11 +53,13 @@ def autotune(
 def run_trial(job: Job, settings: dict[str, Any], seconds: float) -> Trial:
     """Times whole updates, from the end of the first one on."""
     config = _endless(replace(job.recipe.config, **settings))
-    with prepared(replace(job, recipe=replace(job.recipe, config=config))) as (envs, loop, _):
+    with prepared(replace(job, recipe=replace(job.recipe, config=config))) as loop:
+        if (envs := loop.envs) is None:
+            raise UsageError("autotune is for runs that step their own environments")
         try:
             while not loop.learner.gradient_steps:
                 loop.advance()
-            start, first_steps = time.perf_counter(), loop.collector.env_steps
+            start, first_steps = time.perf_counter(), loop.env_steps
             while (elapsed := time.perf_counter() - start) < seconds:
                 loop.advance()
         except FloatingPointError as error:
@@ -69,7 +72,7 @@ def run_trial(job: Job, settings: dict[str, Any], seconds: float) -> Trial:
             taken["env_workers"] = envs.cores if has_workers or config.env_workers else 0
         if config.collect == "async":
             taken["env_batch"] = envs.batch_size
-        return Trial(taken, (loop.collector.env_steps - first_steps) / elapsed)
+        return Trial(taken, (loop.env_steps - first_steps) / elapsed)
 
 
 def _endless(config: RunConfig) -> RunConfig:

@@ -1,70 +1,101 @@
-"""A policy on disk: its tensors in safetensors, and its description as JSON in the header."""
+"""A policy on disk, alone or with all else that its run needs to go on."""
 
-import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 
 from fastrl.errors import UsageError, not_named_again
-from fastrl.files import written_whole
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Encoder
+from fastrl.runs.folder import Checkpoint, RunFolder
+from fastrl.runs.state import State
+from fastrl.runs.tensor_files import DamagedError, read_tensors, write_tensors
 from fastrl.spec import EnvSpec
 
 FORMAT = 1
+_STATE = "state/"  # Begins the name of each tensor that is not the policy's.
+
+logger = logging.getLogger(__name__)
 
 
-def write_policy(path: Path, policy: Policy, *, env_steps: int, encoder: str | None) -> None:
+def write_policy(
+    path: Path, policy: Policy, *, encoder: str | None, state: State | None = None, **facts: Any
+) -> None:
     description = {
         "format": FORMAT,
         "spec": policy.spec.to_json(),
         "architecture": asdict(policy.architecture),
         "encoder": encoder,
-        "env_steps": env_steps,
+        **facts,
     }
-    # Copies, because safetensors refuses tensors that share their storage.
-    tensors = {name: tensor.contiguous().clone() for name, tensor in policy.state_dict().items()}
+    tensors = policy.state_dict()
+    if state:
+        description["state"] = state.values
+        tensors |= {_STATE + name: tensor for name, tensor in state.tensors.items()}
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise FloatingPointError(f"the update made {broken[0]} non-finite; lower the learning rate")
-    with written_whole(path) as file:
-        file.write(safetensors.torch.save(tensors, {"fastrl": json.dumps(description)}))
+    write_tensors(path, tensors, description)
+
+
+class Stored:
+    """The verified contents of a checkpoint."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            reason = ", which only a periodic evaluation writes" if path.stem == "best" else ""
+            raise UsageError(f"there is no checkpoint at {path}{reason}")
+        self.path = path
+        tensors, self.facts = read_tensors(path, FORMAT)
+        self.weights = {name: t for name, t in tensors.items() if not name.startswith(_STATE)}
+        rest = {name[len(_STATE) :]: t for name, t in tensors.items() if name not in self.weights}
+        self.state = State(rest, self.facts.get("state", {}))
+        try:
+            self.encoder: str | None = self.facts["encoder"]
+            self.spec = EnvSpec.from_json(self.facts["spec"])
+            stored = self.facts["architecture"]
+            self.architecture = Architecture(**stored | {"hidden": tuple(stored["hidden"])})
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedError(path, repr(error)) from error
+
+    def policy(self, encoder: Encoder | None) -> Policy:
+        if self.encoder is None and encoder is not None:
+            raise UsageError("this policy was trained without an encoder; leave encoder out")
+        if self.encoder is not None and encoder is None:
+            raise not_named_again("encoder", self.encoder)
+        try:
+            with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's stream.
+                policy = Policy(self.spec, self.architecture, encoder)
+        except UsageError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise DamagedError(self.path, repr(error)) from error
+        self.load_into(policy)
+        return policy
+
+    def load_into(self, policy: Policy) -> None:
+        try:
+            policy.load_state_dict(self.weights)
+        except RuntimeError as error:
+            message = f"the weights in {self.path} do not fit the network: {error}"
+            raise UsageError(message) from error
 
 
 def read_policy(path: Path, encoder: Encoder | None) -> Policy:
-    if not path.is_file():
-        reason = ", which only a periodic evaluation writes" if path.stem == "best" else ""
-        raise UsageError(f"there is no checkpoint at {path}{reason}")
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            description = json.loads(file.metadata()["fastrl"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if description["format"] != FORMAT:
-            raise UsageError(
-                f"{path} has format {description['format']!r}; this fastrl reads format {FORMAT}"
-            )
-        _require_encoder_as_trained(description["encoder"], encoder)
-        spec = EnvSpec.from_json(description["spec"])
-        stored = description["architecture"]
-        architecture = Architecture(**stored | {"hidden": tuple(stored["hidden"])})
-        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's stream.
-            policy = Policy(spec, architecture, encoder)
-    except UsageError:
-        raise
-    except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged, or no fastrl checkpoint: {error!r}") from error
-    try:
-        policy.load_state_dict(tensors)
-    except RuntimeError as error:
-        raise UsageError(f"the weights in {path} do not fit the network: {error}") from error
-    return policy
+    return Stored(path).policy(encoder)
 
 
-def _require_encoder_as_trained(name: str | None, encoder: Encoder | None) -> None:
-    if name is None and encoder is not None:
-        raise UsageError("this policy was trained without an encoder; leave encoder out")
-    if name is not None and encoder is None:
-        raise not_named_again("encoder", name)
+def open_checkpoint(folder: RunFolder, which: Checkpoint, *, with_state: bool = False) -> Stored:
+    """If the last is damaged, this names it and gives the one before."""
+    paths = [folder.checkpoint(which)]
+    if which == "last" and (resumable := folder.resumable()):
+        paths = resumable if with_state or not paths[0].exists() else paths + resumable
+    for path in paths[:-1]:
+        try:
+            return Stored(path)
+        except DamagedError as error:
+            logger.warning("%s. Using the one before it.", error)
+    return Stored(paths[-1])

@@ -1,21 +1,39 @@
-"""The run folder: where each file is, and how a new one is claimed."""
+"""The run folder: where each file is, and how one process comes to be its only writer."""
 
 import itertools
 import json
 import os
 import re
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, get_args
 
+from filelock import FileLock, Timeout
+
 from fastrl.config.recipe import Recipe
 from fastrl.errors import UsageError, unknown_name
-from fastrl.files import written_whole
+from fastrl.files import UNFINISHED, written_whole
 
 Checkpoint: TypeAlias = Literal["last", "best"]
 
 SUMMARY_FORMAT = 1
+_LOCK = ".lock"
+_RESUMABLE = re.compile(r"resume-([0-9]{1,18})\.(safetensors|replay)")
+
+
+class BusyError(UsageError):
+    """Another process is writing the run."""
+
+
+def new_names(algo: str, env: str) -> Iterator[Path]:
+    """Names under runs/, of which the first free one is for a new run."""
+    label = re.sub(r"[^\w.-]+", "-", f"{algo}-{env}")[:100]
+    stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    yield Path(stem)
+    yield from (Path(f"{stem}-{number}") for number in itertools.count(2))
 
 
 @dataclass(frozen=True)
@@ -30,21 +48,21 @@ class RunFolder:
         return folder
 
     @classmethod
-    def create(cls, out: str | os.PathLike[str] | None, recipe: Recipe) -> Self:
-        """Claims `out`, or a new name under runs/, and stores the recipe there."""
-        label = re.sub(r"[^\w.-]+", "-", f"{recipe.algorithm.name}-{recipe.env}")[:100]
-        stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
-        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        for name in names if out is None else [out]:
-            folder = cls(Path(name).expanduser())
-            try:
-                if not folder._claim():
-                    continue
-                with written_whole(folder.config) as file:
-                    file.write(recipe.to_toml().encode())
-            except OSError as error:
-                raise UsageError(f"cannot make {folder.path}: {error.strerror}") from error
-            return folder
+    @contextmanager
+    def created(cls, out: str | os.PathLike[str] | None, recipe: Recipe) -> Iterator[Self]:
+        """Claims `out`, or a new name under runs/, stores the recipe there, and holds the lock."""
+        names = new_names(recipe.algorithm.name, recipe.env) if out is None else [Path(out)]
+        for name in names:
+            folder = cls(name.expanduser())
+            with ExitStack() as holding:
+                try:
+                    if not folder._claim(holding):
+                        continue
+                    folder.write_config(recipe)
+                except OSError as error:
+                    raise UsageError(f"cannot make {folder.path}: {error.strerror}") from error
+                yield folder
+                return
         raise _taken(folder.path)
 
     @classmethod
@@ -52,21 +70,47 @@ class RunFolder:
         if not cls(path := Path(out).expanduser())._is_free():
             raise _taken(path)
 
-    def _is_free(self) -> bool:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system holds the lock, so it ends with the process, however that ends."""
+        lock = FileLock(self.path / _LOCK, blocking=False)
         try:
-            return not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir()))
+            lock.acquire()
+        except Timeout:
+            raise BusyError(f"another process is training {self.path}") from None
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.path}: {error.strerror}") from error
+        try:
+            self.checkpoints.mkdir(exist_ok=True)
+            for folder in self.path, self.checkpoints:
+                for leftover in folder.glob(UNFINISHED):
+                    leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def _is_free(self) -> bool:
+        """Also where a run was killed before it had written its config."""
+
+        def is_leftover(path: Path) -> bool:
+            is_empty = path == self.checkpoints and path.is_dir() and not any(path.iterdir())
+            return is_empty or path.name == _LOCK or path.match(UNFINISHED)
+
+        try:
+            path = self.path
+            return not path.exists() or (path.is_dir() and all(map(is_leftover, path.iterdir())))
         except OSError as error:
             raise UsageError(f"cannot use {self.path}: {error.strerror}") from error
 
-    def _claim(self) -> bool:
-        """Making a folder is atomic, so of two runs that start together only one gets it."""
+    def _claim(self, holding: ExitStack) -> bool:
         if not self._is_free():
             return False
+        self.path.mkdir(parents=True, exist_ok=True)
         try:
-            (self.path / "checkpoints").mkdir(parents=True)
-        except FileExistsError:
+            holding.enter_context(self.locked())
+        except BusyError:
             return False
-        return True
+        return self._is_free()  # A short run may have come and gone meanwhile.
 
     @property
     def config(self) -> Path:
@@ -76,15 +120,69 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.csv"
 
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
     def checkpoint(self, which: Checkpoint) -> Path:
         if which not in get_args(Checkpoint):
             raise unknown_name("checkpoint", str(which), get_args(Checkpoint))
-        return self.path / "checkpoints" / f"{which}.safetensors"
+        return self.checkpoints / f"{which}.safetensors"
+
+    def action_log(self, first_step: int) -> Path:
+        return self.checkpoints / f"actions-{first_step}.bin"
+
+    def resumable(self) -> list[Path]:
+        """The checkpoints that hold a whole run, newest first."""
+        return [path for _, path in self._numbered() if path.suffix == ".safetensors"]
+
+    def next_resumable(self) -> Path:
+        number = max((number for number, _ in self._numbered()), default=0) + 1
+        return self.checkpoints / f"resume-{number}.safetensors"
+
+    def prune(self, keep: int, action_log: Path | None) -> None:
+        """Keeps the newest resumable checkpoints, their replay buffers, and this action log."""
+        kept = {path.stem for path in self.resumable()[:keep]}
+        spent = [path for _, path in self._numbered() if path.stem not in kept]
+        spent += [path for path in self.checkpoints.glob("actions-*.bin") if path != action_log]
+        for path in spent:
+            path.unlink()
+
+    def _numbered(self) -> list[tuple[int, Path]]:
+        matches = ((_RESUMABLE.fullmatch(path.name), path) for path in self.checkpoints.glob("*"))
+        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+    def write_config(self, recipe: Recipe) -> None:
+        with written_whole(self.config) as file:
+            file.write(recipe.to_toml().encode())
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        with written_whole(self.path / "summary.json") as file:
+        with written_whole(self.summary) as file:
             file.write(json.dumps({"format": SUMMARY_FORMAT, **summary}, indent=2).encode() + b"\n")
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty unless the run has ended."""
+        try:
+            summary = json.loads(self.summary.read_text("utf-8-sig"))
+            stored_format = summary.pop("format")
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, LookupError, AttributeError, TypeError) as error:
+            raise UsageError(f"{self.summary} is damaged ({error!r}); remove it") from error
+        if stored_format != SUMMARY_FORMAT:
+            raise UsageError(
+                f"{self.summary} has format {stored_format!r}; "
+                f"this fastrl reads format {SUMMARY_FORMAT}"
+            )
+        return summary
 
 
 def _taken(path: Path) -> UsageError:
-    return UsageError(f"{path} already exists and a run never overwrites it; choose another --out")
+    return UsageError(
+        f"{path} already exists and a run never overwrites it; "
+        "choose another --out, or continue it with --resume"
+    )

@@ -19,8 +19,13 @@ FALLBACK_EPISODE_LIMIT = 10_000
 logger = logging.getLogger(__name__)
 
 
-def open_training_envs(source: EnvSource, config: RunConfig) -> Envs:
-    settings = {"seed": Stream.ENVS.seed(config.seed), "info_keys": config.log_info}
+def open_training_envs(source: EnvSource, config: RunConfig, first_step: int = 0) -> Envs:
+    settings: dict[str, Any] = {
+        "seed": Stream.ENVS.seed(config.seed, first_step),
+        "info_keys": config.log_info,
+        "retry_seeds": config.retry_seeds,
+        "retry_below": config.retry_below,
+    }
     if config.collect == "async":
         is_pool = _is_pool(source)
         # A pool waits for whole batches, so one steps while the policy acts on the other.
@@ -30,7 +35,9 @@ def open_training_envs(source: EnvSource, config: RunConfig) -> Envs:
         )
         if config.env_workers is None and not is_pool:
             settings["workers"] = env_cores(config)
-    return _open(source, config, config.num_envs, **settings)
+    envs = _open(source, config, config.num_envs, **settings)
+    envs.steps = first_step
+    return envs
 
 
 class Evaluator:

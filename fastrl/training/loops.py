@@ -1,28 +1,28 @@
-"""The training loops. Each serves every algorithm of its kind, with either way to collect."""
+"""The loops over environments. Each serves every algorithm of its kind, sync or async."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
 
-from fastrl.algorithms.learner import (
-    Learner,
-    OffPolicyLearner,
-    OnPolicyLearner,
-    Setup,
-    empty_rollout,
-)
+import numpy as np
+
+from fastrl.algorithms.learner import OffPolicyLearner, OnPolicyLearner, Saved, empty_rollout
 from fastrl.collect.async_rollouts import AsyncRolloutCollector
 from fastrl.collect.async_transitions import AsyncTransitionCollector
 from fastrl.collect.background import Background
 from fastrl.collect.host_copy import CollectorOnHost, acts_on_host
 from fastrl.collect.rollouts import RolloutCollector
-from fastrl.collect.stopwatch import Stopwatch
+from fastrl.collect.stopwatch import Activity, Stopwatch
 from fastrl.collect.transitions import TransitionCollector
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import OnPolicyConfig
-from fastrl.envs import Envs
+from fastrl.envs import Envs, Episode
 from fastrl.nets.policy import Policy
-from fastrl.training.feeders import Feeder
+from fastrl.training.environments import Evaluator, open_training_envs
+from fastrl.training.job import Job
+from fastrl.training.loop import Evaluate, Loop
+from fastrl.training.replay import make_feeder
 from fastrl.training.seeds import Stream
 
 
@@ -30,72 +30,110 @@ class Collector(Protocol):
     stopwatch: Stopwatch  # Of the learner's thread.
 
     @property
-    def env_steps(self) -> int:
-        """The transitions that the learner has been given."""
+    def env_steps(self) -> int: ...
 
     @property
     def background(self) -> Background | None: ...
 
-
-class Loop(Protocol):
-    @property
-    def learner(self) -> Learner: ...
-
-    @property
-    def collector(self) -> Collector: ...
-
-    def advance(self) -> None:
-        """Collects some experience, and learns as much as it has earned."""
-
-    def pop_metrics(self) -> dict[str, float]: ...
+    def collect(self, out: Any) -> Any: ...
 
 
-def _in_turns(make: Callable[[Policy], Any], learner: Learner) -> Any:
-    """The sync collector that `make` gives, acting where that is quickest."""
-    policy = learner.policy
-    if policy.place.is_host or not acts_on_host(policy):
-        return make(policy)
-    return CollectorOnHost(make, policy, lambda: learner.gradient_steps)
+class EnvLoop(Loop):
+    saved: Saved = (*Loop.saved, "collector", "envs")
+    envs: Envs
+    collector: Collector
 
-
-class OnPolicyLoop:
-    def __init__(
-        self, learner_type: type, config: OnPolicyConfig, setup: Setup, envs: Envs
-    ) -> None:
-        self._config = config
-        self._rollout = empty_rollout(envs.spec, config.horizon, config.num_envs)
-        self.learner: OnPolicyLearner = learner_type(config, setup, self._rollout)
-        policy, rng = self.learner.policy, Stream.ACTOR.rng(config.seed)
-        self.collector = (
-            AsyncRolloutCollector(envs, policy, config, rng)
-            if config.collect == "async"
-            else _in_turns(partial(RolloutCollector, envs, rng=rng), self.learner)
+    def __init__(self, job: Job, closing: ExitStack) -> None:
+        self.envs = closing.enter_context(
+            open_training_envs(job.env, job.recipe.config, job.first_step)
         )
+        super().__init__(job, closing, self.envs.spec, self.envs.cores)
+
+    def begin_collecting(
+        self,
+        closing: ExitStack,
+        in_turns: Callable[..., Collector],
+        in_background: Callable[[Envs, Policy, Any, np.random.Generator], Collector],
+    ) -> None:
+        """Makes whichever collector the config asks for, acting where that is quickest."""
+        config, learner = self.job.recipe.config, self.learner
+        policy, rng = learner.policy, Stream.ACTOR.rng(config.seed, self.job.first_step)
+        if config.collect == "async":
+            self.collector = in_background(self.envs, policy, config, rng)
+            self.why_inexact = "timing decides what an async run does"
+        elif policy.place.is_host or not acts_on_host(policy):
+            self.collector = in_turns(self.envs, policy, rng=rng)
+        else:
+            make = partial(in_turns, self.envs, rng=rng)
+            self.collector = CollectorOnHost(make, policy, lambda: learner.gradient_steps)
+        self.stopwatch = self.collector.stopwatch
+        if background := self.collector.background:
+            closing.callback(background.stop)
+
+    @property
+    def env_steps(self) -> int:
+        return self.collector.env_steps
+
+    def pop_metrics(self) -> dict[str, float]:
+        info = {f"info/{name}": value for name, value in self.envs.pop_info().items()}
+        background = self.collector.background
+        return super().pop_metrics() | info | (background.pop_metrics() if background else {})
+
+    def pop_episodes(self) -> list[Episode]:
+        return self.envs.pop_episodes()
+
+    def time_breakdown(self) -> dict[Activity, float]:
+        seconds = super().time_breakdown()
+        if background := self.collector.background:
+            for activity, more in background.stopwatch.seconds.items():
+                seconds[activity] += more
+        return seconds
+
+    def rest(self) -> None:
+        if background := self.collector.background:
+            background.wait_until_resting()
+            self.stopwatch.lap("waiting")
+
+    def stop_collecting(self) -> None:
+        if background := self.collector.background:
+            background.stop()
+        self.envs.close()
+
+    def evaluator(self, policy: Policy) -> Evaluate:
+        return Evaluator(policy, self.job.env, self.job.recipe.config, like=self.envs)
+
+
+class OnPolicyLoop(EnvLoop):
+    learner: OnPolicyLearner
+
+    def __init__(self, job: Job, closing: ExitStack) -> None:
+        super().__init__(job, closing)
+        assert isinstance(job.recipe.config, OnPolicyConfig)
+        self._config = config = job.recipe.config
+        self._rollout = empty_rollout(self.spec, config.horizon, config.num_envs)
+        self.learner = self.make_learner(self._rollout)
+        self.begin_collecting(closing, RolloutCollector, AsyncRolloutCollector)
 
     def advance(self) -> None:
         progress = self.collector.env_steps / self._config.steps
         last_obs = self.collector.collect(out=self._rollout)
         self.learner.update(last_obs, progress)
-        self.collector.stopwatch.lap("update")
-
-    def pop_metrics(self) -> dict[str, float]:
-        return self.learner.pop_metrics()
+        self.stopwatch.lap("update")
 
 
-class OffPolicyLoop:
-    def __init__(
-        self, learner_type: type, config: OffPolicyConfig, setup: Setup, envs: Envs, replay: Feeder
-    ) -> None:
-        self._config = config
-        self._replay = replay
-        self.learner: OffPolicyLearner = learner_type(config, setup, replay.transitions)
-        policy, rng = self.learner.policy, Stream.ACTOR.rng(config.seed)
-        self.collector = (
-            AsyncTransitionCollector(envs, policy, config, rng)
-            if config.collect == "async"
-            else _in_turns(partial(TransitionCollector, envs, config=config, rng=rng), self.learner)
-        )
-        self._lap = self.collector.stopwatch.lap
+class OffPolicyLoop(EnvLoop):
+    learner: OffPolicyLearner
+
+    def __init__(self, job: Job, closing: ExitStack) -> None:
+        super().__init__(job, closing)
+        assert isinstance(job.recipe.config, OffPolicyConfig)
+        self._config = config = job.recipe.config
+        self._replay = replay = make_feeder(config, self.envs, job.goal_reward, self.place)
+        self.buffer = replay.buffer
+        self.learner = self.make_learner(replay.transitions, replay.around)
+        in_turns = partial(TransitionCollector, config=config)
+        self.begin_collecting(closing, in_turns, AsyncTransitionCollector)
+        self._lap = self.stopwatch.lap
 
     def advance(self) -> None:
         self.collector.collect(out=self._replay.intake)
@@ -107,11 +145,11 @@ class OffPolicyLoop:
 
     def pop_metrics(self) -> dict[str, float]:
         config, steps = self._config, self.collector.env_steps
-        metrics = self.learner.pop_metrics()
+        metrics = super().pop_metrics()
         if config.epsilon_start or config.epsilon_end:
-            metrics["epsilon"] = config.epsilon_at(steps)
+            metrics["train/epsilon"] = config.epsilon_at(steps)
         if config.replay == "prioritized":
-            metrics["beta"] = config.beta_at(steps)
+            metrics["train/beta"] = config.beta_at(steps)
         return metrics
 
     def _update(self) -> None:

@@ -1,20 +1,23 @@
-"""Logs, evaluates and saves a run, each at its own period."""
+"""Logs, evaluates and saves a run, each at its own period, and tells the callbacks."""
 
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-from fastrl.collect.evaluation import Evaluation, success_rate
+from fastrl.collect.evaluation import success_rate
 from fastrl.collect.host_copy import HostCopy
 from fastrl.collect.stopwatch import Activity
-from fastrl.envs import Envs
-from fastrl.runs.checkpoints import write_policy
-from fastrl.runs.folder import Checkpoint, RunFolder
+from fastrl.envs import Episode
+from fastrl.errors import UsageError
+from fastrl.runs.folder import RunFolder
 from fastrl.runs.metrics import MetricsLog
-from fastrl.training.loops import Loop
-from fastrl.training.run import Callback, Run
+from fastrl.training.loop import Evaluate, Loop
+from fastrl.training.run import Run, TransitionBatch, overriding
+from fastrl.training.saving import Saver
 from fastrl.training.seeds import Stream
+from fastrl.training.transition_tap import TransitionTap
 
 _MAX_DEFAULT_LOG_PERIOD = 50_000
 
@@ -22,147 +25,204 @@ _MAX_DEFAULT_LOG_PERIOD = 50_000
 class Period:
     """Comes due once each time the step count passes a multiple of `steps`; never for 0."""
 
+    saved = ("done_at",)
+
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self.next = steps or math.inf
+        self.done_at = 0
 
-    def due(self, env_steps: int) -> bool:
-        if env_steps < self.next:
-            return False
-        self.next = (env_steps // self._steps + 1) * self._steps
-        return True
+    @property
+    def next(self) -> float:
+        return (self.done_at // self._steps + 1) * self._steps if self._steps else math.inf
 
 
 class Monitor:
-    def __init__(
-        self,
-        run: Run,
-        envs: Envs,
-        loop: Loop,
-        policy: HostCopy,
-        *,
-        evaluate: Callable[[Stream], Evaluation],
-        callbacks: Sequence[Callback],
-        encoder: str | None,
-    ) -> None:
+    saved = (
+        *("_run", "_log", "_logging", "_evaluating", "_saving"),
+        *("_episodes", "latest_return", "seconds"),
+    )
+
+    def __init__(self, run: Run, loop: Loop, policy: HostCopy, saver: Saver) -> None:
+        self.evaluate: Evaluate | None = loop.evaluator(run.policy)
+        self.latest_return: float | None = None
         self._run = run
-        self._envs = envs
         self._loop = loop
         self._policy = policy
-        self._collector = loop.collector
-        self._evaluate = evaluate
-        self._callbacks = callbacks
-        self._encoder = encoder
-        self._folder = RunFolder(run.path)
-        self._log = MetricsLog(self._folder)
+        self._saver = saver
+        self._log = MetricsLog(RunFolder(run.path))
+        self._episodes: list[Any] = []  # Those that callbacks have seen, but no row holds yet.
 
         config = run.config
         tenth, hundredth = math.ceil(config.steps / 10), math.ceil(config.steps / 100)
+        eval_every = tenth if config.eval_every is None else config.eval_every
         self._logging = Period(config.log_every or min(hundredth, _MAX_DEFAULT_LOG_PERIOD))
-        self._evaluating = Period(tenth if config.eval_every is None else config.eval_every)
+        self._evaluating = Period(eval_every if self.evaluate else 0)
         self._saving = Period(tenth if config.checkpoint_every is None else config.checkpoint_every)
-
         self._next_due = 0.0
 
-        self.best_return: float | None = None
-        self._logged_steps, self._logged_seconds = 0, 0.0
-        self._logged_breakdown = self.time_breakdown()
-        self._collector.stopwatch.skip()
-        self._clock_start = time.perf_counter()
-        self._clock_stop: float | None = None
+        self._callbacks = callbacks = loop.job.callbacks
+        self._on_episode = overriding(callbacks, "on_episode")
+        self._on_update = overriding(callbacks, "on_update")
+        self._tap: TransitionTap | None = None
+        self._is_watched = bool(self._on_episode or self._on_update)
+
+        self._earlier: dict[str, float] = {}  # The seconds of the processes before this one.
+        self._clock_start = self._clock_stop = 0.0
+        self._logged = self.seconds
 
     @property
-    def train_seconds(self) -> float:
-        """From the start of training to now or to its end, without the time spent evaluating."""
-        return (self._clock_stop or time.perf_counter()) - self._clock_start
+    def seconds(self) -> dict[str, float]:
+        """Over the whole run: `train` leaves out start-up and evaluation, `wall` nothing."""
+        now = time.perf_counter()
+        own = {
+            "train": (self._clock_stop or now) - (self._clock_start or now),
+            "wall": now - self._loop.job.created,
+        }
+        own.update(self._loop.time_breakdown().items())
+        return {name: seconds + self._earlier.get(name, 0) for name, seconds in own.items()}
 
-    def time_breakdown(self) -> dict[Activity, float]:
-        """Seconds so far. In an async run two threads spend them, side by side."""
-        seconds = dict(self._collector.stopwatch.seconds)
-        if background := self._collector.background:
-            for activity, more in background.stopwatch.seconds.items():
-                seconds[activity] += more
-        return seconds
+    @seconds.setter
+    def seconds(self, earlier: dict[str, float]) -> None:
+        self._earlier = earlier
+
+    def start(self) -> None:
+        run, loop = self._run, self._loop
+        self._count()
+        self._policy.refresh()
+        self._log.forget_after(self._logging.done_at)
+        if listeners := overriding(self._callbacks, "on_transitions"):
+            self._listen(listeners)
+        for callback in self._callbacks:
+            callback.on_start(run)
+        self._logged = self.seconds | {"steps": run.steps}
+        loop.stopwatch.skip()
+        self._clock_start = time.perf_counter()
+        self._stop_at_target()
+        self.after_update()  # The process before may have been cut off while something was due.
 
     def after_update(self) -> None:
-        steps = self._run.env_steps = self._collector.env_steps
+        run, loop = self._run, self._loop
+        if self._is_watched:
+            self._tell_callbacks()
+        steps = run.steps = loop.steps
         if steps < self._next_due:
             return
         self._catch_up()
-        if self._saving.due(steps):
-            self.save("last")
-        evaluation = self._evaluate_and_keep_best() if self._evaluating.due(steps) else {}
-        if self._logging.due(steps) or evaluation:
+        evaluation = self._evaluate_and_keep_best() if steps >= self._evaluating.next else {}
+        if steps >= self._logging.next or evaluation:
             self._log_row(evaluation)
+        if steps >= self._saving.next:
+            self._save()
         self._next_due = min(self._saving.next, self._evaluating.next, self._logging.next)
-        self._collector.stopwatch.skip()
+        loop.stopwatch.skip()
 
-    def finish(self) -> None:
-        """Saves the policy as it is now, and logs what no row holds yet."""
-        self._run.env_steps = self._collector.env_steps
-        if has_news := self._logged_steps < self._run.env_steps:
+    def finish(self, *, cut_short: bool = False) -> None:
+        """Logs what no row holds yet, and saves the run as it is now."""
+        self._count()
+        steps = self._run.steps
+        if has_news := self._logging.done_at < steps:
             self._catch_up()
         self._clock_stop = time.perf_counter()
-        self.save("last")
-        if has_news:
+        if has_news and steps < self._evaluating.next:  # Or a resumed run logs it, evaluated.
             self._log_row({})
+        if has_news or self._saving.done_at < steps or not steps:
+            self._save(cut_short=cut_short)
 
     def close(self) -> None:
         self._clock_stop = self._clock_stop or time.perf_counter()
         self._log.close()
 
-    def save(self, which: Checkpoint) -> None:
-        path, run = self._folder.checkpoint(which), self._run
-        write_policy(path, run.policy, env_steps=run.env_steps, encoder=self._encoder)
+    def _listen(self, listeners: list[Callable[[Run, TransitionBatch], None]]) -> None:
+        def deliver(batch: TransitionBatch) -> None:
+            for listener in listeners:
+                listener(self._run, batch)
+
+        assert self._loop.envs is not None
+        self._tap, self._is_watched = TransitionTap(self._loop.envs, deliver), True
+
+    def _tell_callbacks(self) -> None:
+        run, updates_before = self._run, self._run.gradient_steps
+        self._count()
+        if self._tap:
+            self._tap.catch_up()
+        for episode in self._loop.pop_episodes() if self._on_episode else ():
+            self._episodes.append(episode)
+            for listener in self._on_episode:
+                listener(run, episode)
+        if self._on_update and run.gradient_steps > updates_before:
+            self._policy.refresh()
+            for listener in self._on_update:
+                listener(run)
+
+    def _count(self) -> None:
+        run, loop = self._run, self._loop
+        run.steps, run.env_steps = loop.steps, loop.env_steps
+        run.gradient_steps = loop.learner.gradient_steps
 
     def _catch_up(self) -> None:
         """Waits for a GPU. If its updates went well, `run.policy` takes their result."""
-        self._loop.learner.policy.place.check()
+        self._count()
+        self._loop.place.check()
         self._policy.refresh()
-        self._collector.stopwatch.lap("update")
+        self._loop.stopwatch.lap("update")
+
+    def _save(self, *, cut_short: bool = False) -> None:
+        self._log.flush()
+        before, self._saving.done_at = self._saving.done_at, self._run.steps
+        try:
+            self._saver.save(self._run.policy, self, cut_short=cut_short)
+        except BaseException:
+            self._saving.done_at = before
+            raise
 
     def _evaluate_and_keep_best(self) -> dict[str, float]:
-        if background := self._collector.background:
-            background.wait_until_resting()  # Or it would work on while the clock stands still.
-            self._collector.stopwatch.lap("waiting")
+        assert self.evaluate
+        self._loop.rest()  # Or it would work on while the clock stands still.
         paused = time.perf_counter()
-        evaluation = self._evaluate(Stream.PERIODIC_EVALUATION)
-        if self.best_return is None or evaluation.mean_return >= self.best_return:
-            self.best_return = evaluation.mean_return
-            self.save("best")
-        for callback in self._callbacks:
-            callback.on_evaluation(self._run, evaluation)
-        self._clock_start += time.perf_counter() - paused
-        metrics = {"eval/return": evaluation.mean_return}
-        if evaluation.success_rate is not None:
-            metrics["eval/success_rate"] = evaluation.success_rate
-        return metrics
+        try:
+            evaluation = self.evaluate(Stream.PERIODIC_EVALUATION)
+            self.latest_return = evaluation.mean_return
+            self._saver.save_if_best(self._run.policy, evaluation.mean_return)
+            self._stop_at_target()
+            for callback in self._callbacks:
+                callback.on_evaluation(self._run, evaluation)
+        finally:
+            self._clock_start += time.perf_counter() - paused
+        self._evaluating.done_at = self._run.steps
+        return {f"eval/{name}": value for name, value in evaluation.metrics().items()}
+
+    def _stop_at_target(self) -> None:
+        target, reached = self._run.config.target_return, self.latest_return
+        if target is not None and reached is not None and reached >= target:
+            self._run.stop("target_return")
 
     def _log_row(self, evaluation: dict[str, float]) -> None:
-        steps, seconds = self._run.env_steps, self.train_seconds
+        run, before = self._run, self._logged
+        self._logged = now = self.seconds | {"steps": run.steps}
+        period = now["train"] - before["train"]
+        activities: list[Activity] = list(self._loop.time_breakdown())
         metrics = {
-            "gradient_steps": self._loop.learner.gradient_steps,
-            "train_seconds": seconds,
-            "steps_per_second": (steps - self._logged_steps) / (seconds - self._logged_seconds),
+            "gradient_steps": run.gradient_steps,
+            "train_seconds": now["train"],
+            "steps_per_second": (now["steps"] - before["steps"]) / period,
             **self._episode_metrics(),
             **evaluation,
-            **{f"train/{name}": value for name, value in self._loop.pop_metrics().items()},
-            **{f"info/{name}": value for name, value in self._envs.pop_info().items()},
-            **(background.pop_metrics() if (background := self._collector.background) else {}),
-            **self._time_shares(seconds - self._logged_seconds),
+            **self._loop.pop_metrics(),
+            **{f"time/{name}": (now[name] - before[name]) / period for name in activities},
         }
-        self._logged_steps, self._logged_seconds = steps, seconds
+        logged = run.pop_logged()
+        if taken := logged.keys() & {"env_steps", *metrics}:
+            raise UsageError(f"the run logs {min(taken)!r} itself; give run.log another name")
+        metrics |= logged
         for callback in self._callbacks:
-            callback.on_log(self._run, metrics)
-        self._log.write(steps, metrics)
-
-    def _time_shares(self, period: float) -> dict[str, float]:
-        before, now = self._logged_breakdown, self.time_breakdown()
-        self._logged_breakdown = now
-        return {f"time/{name}": (now[name] - before[name]) / period for name in now}
+            callback.on_log(run, metrics)
+        self._log.write(run.steps, run.env_steps, metrics)
+        self._logging.done_at = run.steps
 
     def _episode_metrics(self) -> dict[str, float]:
-        if not (episodes := self._envs.pop_episodes()):
+        fresh = [] if self._on_episode else self._loop.pop_episodes()
+        episodes, self._episodes = [Episode(*each) for each in self._episodes] + fresh, []
+        if not episodes:
             return {}
         metrics = {
             "episode/return": statistics.fmean(episode.score for episode in episodes),

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +14,11 @@ from fastrl.collect.transitions import shaped_reward
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.cuda.placement import OnDevice, Placement
 from fastrl.envs import Envs
+from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
 from fastrl.spec import GOAL_KEYS, Array
 from fastrl.training.feeders import DeviceFeeder, Feeder, PrefetchingFeeder, blank_batch
 from fastrl.training.seeds import Stream
-
-# Achieved goals [B, G], desired goals [B, G] -> rewards [B]
-GoalReward: TypeAlias = Callable[[Array, Array], Array]
 
 _MOST_OF_GPU = 0.6  # Of its free memory. The rest is for updates, and for episodes' first frames.
 _ROW_BYTES = 64  # A generous figure for a transition's reward, flags, links and priority.
@@ -37,14 +34,22 @@ def make_feeder(
     require_memory(2 * size * spec.nbytes, f"a batch of {size:,}")
     batch = blank_batch(spec, config)
     if not isinstance(place, OnDevice):
-        return Feeder(config, make_buffer(), batch)
+        return Feeder(config, _as_large_as_fits(make_buffer, config), batch)
     if not config.her:  # Its rewards come from a NumPy function.
         each = spec.nbytes // spec.history + 2 * spec.zero_actions().nbytes + _ROW_BYTES
         if _capacity(config) * each <= _MOST_OF_GPU * place.free_bytes():
             with suppress(MemoryError):
-                return DeviceFeeder(config, make_buffer(place.gpu), batch, place)
+                return DeviceFeeder(config, make_buffer(_capacity(config), place.gpu), batch, place)
         logger.warning("The replay buffer stays on the host, as %s has no room.", place.device)
-    return PrefetchingFeeder(config, make_buffer(), batch, place)
+    return PrefetchingFeeder(config, _as_large_as_fits(make_buffer, config), batch, place)
+
+
+def _as_large_as_fits(make: partial[ReplayBuffer], config: OffPolicyConfig) -> ReplayBuffer:
+    """The host's memory is only taken as it fills, and the run may be extended."""
+    try:
+        return make(config.buffer_size)
+    except MemoryError:
+        return make(_capacity(config))
 
 
 def _capacity(config: OffPolicyConfig) -> int:
@@ -53,7 +58,11 @@ def _capacity(config: OffPolicyConfig) -> int:
 
 
 def _make_buffer(
-    config: OffPolicyConfig, envs: Envs, reward: GoalReward | None, device: Any = "cpu"
+    config: OffPolicyConfig,
+    envs: Envs,
+    reward: GoalReward | None,
+    capacity: int,
+    device: Any = "cpu",
 ) -> ReplayBuffer:
     spec = envs.spec
     action = spec.zero_actions()
@@ -70,7 +79,6 @@ def _make_buffer(
         "seed": Stream.REPLAY.seed(config.seed),
         "device": device,
     }
-    capacity = _capacity(config)
     if config.her:
         pay = _hindsight_reward(envs, reward)
         return HindsightReplayBuffer(

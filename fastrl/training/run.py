@@ -1,12 +1,17 @@
 """A run as users see it, while it trains and afterwards."""
 
+import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fastrl.collect.evaluation import Evaluation
 from fastrl.config.base import RunConfig
+from fastrl.envs import Episode
+from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
+from fastrl.spec import Array, Observations
 
 
 @dataclass(kw_only=True)
@@ -16,23 +21,70 @@ class Run:
     env: str
     config: RunConfig
     policy: Policy = field(repr=False)
+    steps: int = 0  # Of the config's `steps`. They are `env_steps`, unless the run has no env.
     env_steps: int = 0
+    gradient_steps: int = 0
     summary: dict[str, Any] = field(default_factory=dict)  # As summary.json, once it has ended.
-    stopped: bool = False
+    stopped_by: str | None = None
+    _logged: dict[str, list[float]] = field(default_factory=dict, repr=False)  # Sums and counts.
+
+    saved = ("_logged",)
 
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def stop(self) -> None:
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
+
+    def stop(self, reason: str = "callback") -> None:
         """Ends training after the current update. The run is still saved and evaluated."""
-        self.stopped = True
+        self.stopped_by = self.stopped_by or reason
+
+    def log(self, name: str, value: float) -> None:
+        """The next row of metrics gets the mean of all that was logged under this name."""
+        number = value.item() if getattr(value, "shape", None) == () else value  # type: ignore[attr-defined]
+        if not isinstance(name, str) or not isinstance(number, numbers.Real):
+            raise UsageError(f"log takes a name and one number, not {name!r} and {value!r}")
+        total, count = self._logged.get(name, (0.0, 0))
+        self._logged[name] = [total + float(number), count + 1]
+
+    def pop_logged(self) -> dict[str, float]:
+        logged, self._logged = self._logged, {}
+        return {name: total / count for name, (total, count) in logged.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransitionBatch:
+    """A real transition of each of `env_ids`, in arrays that are yours to keep."""
+
+    env_ids: Array
+    obs: Array | Observations  # As `policy.act` takes them: a dict if they have keys or a mask.
+    action: Array  # As the environments got them.
+    reward: Array
+    next_obs: Array | Observations
+    terminated: Array
+    truncated: Array
+    info: Mapping[str, Array]  # None, in an array of objects, where a step lacked the key.
 
 
 class Callback:
-    """Override any of these to watch a run, or to end it with `run.stop()`."""
+    """Override any of these to watch a run, add to it with `run.log`, or end it with `run.stop`.
+
+    All are called in the thread that trains. One that is not overridden costs nothing.
+    """
 
     def on_start(self, run: Run) -> None:
-        """The update is compiled, and no step has been taken."""
+        """The update is compiled, any checkpoint is loaded, and no new step has been taken."""
+
+    def on_transitions(self, run: Run, batch: TransitionBatch) -> None:
+        """The training environments have stepped."""
+
+    def on_episode(self, run: Run, episode: Episode) -> None:
+        """A training episode has ended."""
+
+    def on_update(self, run: Run) -> None:
+        """The learner has taken the gradient steps of a rollout or a burst."""
 
     def on_log(self, run: Run, metrics: dict[str, float]) -> None:
         """A row is about to be logged. Entries added to `metrics` are logged with it."""
@@ -42,3 +94,15 @@ class Callback:
 
     def on_end(self, run: Run) -> None:
         """Training is over, and `run.summary` is written."""
+
+    def on_replay(self, steps: int, total: int) -> None:
+        """Before a resumed run starts, this many of its logged steps have been played again."""
+
+    def close(self) -> None:
+        """The last call, also when the run fails or is interrupted."""
+
+
+def overriding(callbacks: Any, method: str) -> list[Any]:
+    """The bound methods of this name that do something."""
+    bound = (getattr(callback, method) for callback in callbacks)
+    return [each for each in bound if getattr(each, "__func__", None) is not vars(Callback)[method]]

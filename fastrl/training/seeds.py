@@ -14,8 +14,10 @@ class Stream(IntEnum):
     FINAL_EVALUATION = 5
     REPLAY = 6
 
-    def seed(self, run_seed: int) -> int:
-        return int(np.random.SeedSequence(run_seed, spawn_key=[self]).generate_state(1)[0])
+    def seed(self, run_seed: int, first_step: int = 0) -> int:
+        """What starts anew at a later step, as after a resume, must not repeat its beginning."""
+        key = [self, first_step] if first_step else [self]
+        return int(np.random.SeedSequence(run_seed, spawn_key=key).generate_state(1)[0])
 
-    def rng(self, run_seed: int) -> np.random.Generator:
-        return np.random.default_rng(self.seed(run_seed))
+    def rng(self, run_seed: int, first_step: int = 0) -> np.random.Generator:
+        return np.random.default_rng(self.seed(run_seed, first_step))

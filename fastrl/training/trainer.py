@@ -2,198 +2,186 @@
 
 import logging
 import os
-import pkgutil
+import shlex
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 import torch
 
-from fastrl.algorithms.learner import Setup
 from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.host_copy import HostCopy
-from fastrl.config.off_policy import OffPolicyConfig
-from fastrl.config.on_policy import OnPolicyConfig
-from fastrl.config.recipe import Recipe
-from fastrl.cuda.placement import Placement
-from fastrl.engine import Around, Compiler
-from fastrl.envs import Envs, EnvSource
 from fastrl.errors import TrainingError, UsageError
-from fastrl.nets.precision import with_precision
-from fastrl.nets.trunk import Encoder
+from fastrl.runs.checkpoints import Stored
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.machine import describe_machine
-from fastrl.spec import EnvSpec
-from fastrl.training.environments import Evaluator, open_training_envs
-from fastrl.training.loops import Loop, OffPolicyLoop, OnPolicyLoop
+from fastrl.training.initial_weights import take_weights
+from fastrl.training.job import Job
+from fastrl.training.loop import Loop, prepared
 from fastrl.training.monitor import Monitor
-from fastrl.training.placing import choose_placement
-from fastrl.training.replay import GoalReward, make_feeder
-from fastrl.training.run import Callback, Run
+from fastrl.training.run import Run, overriding
+from fastrl.training.saving import Saver, restore
 from fastrl.training.seeds import Stream
-from fastrl.training.threads import learner_threads, torch_threads
+from fastrl.training.signals import Interrupted, Signals
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """A recipe, and the user's code that it can only name."""
-
-    recipe: Recipe
-    env: EnvSource
-    encoder: Encoder | None = None
-    goal_reward: GoalReward | None = None
-    callbacks: Sequence[Callback] = ()
-    created: float = field(default_factory=time.perf_counter)
-
-
 def run_job(job: Job, out: str | os.PathLike[str] | None) -> Run:
     """The folder is made last, so that a mistake in the set-up leaves nothing behind."""
-    recipe = job.recipe
     if out is not None:
         RunFolder.require_free(out)
-    with prepared(job) as (envs, loop, compiler):
-        for caution in *recipe.config.cautions(), *_image_cautions(job, envs.spec):
-            logger.warning(caution)
-        policy = HostCopy(loop.learner.policy)
-        run = Run(
-            path=RunFolder.create(out, recipe).path,
-            algo=recipe.algorithm.name,
-            env=recipe.env,
-            config=recipe.config,
-            policy=policy.policy,
+    with prepared(job) as loop:
+        begin(loop)
+        with RunFolder.created(out, job.recipe) as folder:
+            return train_loop(loop, folder, Saver(folder, loop))
+
+
+def begin(loop: Loop) -> None:
+    """What a run does before its first step, and a resumed one does not do again."""
+    config = loop.job.recipe.config
+    require_watchable(loop)
+    for caution in *config.cautions(), *_image_cautions(loop):
+        logger.warning(caution)
+    if config.init_from is not None:
+        take_weights(loop.learner, config.init_from, with_optimizer=config.init_optimizer)
+
+
+def require_watchable(loop: Loop) -> None:
+    if loop.envs is None and overriding(loop.job.callbacks, "on_transitions"):
+        raise UsageError(
+            "on_transitions needs a run that steps its own environments in this process"
         )
-        _train_and_summarize(job, run, loop, envs, compiler, policy)
-    for callback in job.callbacks:
-        callback.on_end(run)
+
+
+def train_loop(loop: Loop, folder: RunFolder, saver: Saver, stored: Stored | None = None) -> Run:
+    """`stored` is the checkpoint that the loop was restored from."""
+    job, policy = loop.job, HostCopy(loop.learner.policy)
+    recipe = job.recipe
+    run = Run(
+        path=folder.path,
+        algo=recipe.algorithm.name,
+        env=recipe.env,
+        config=recipe.config,
+        policy=policy.policy,
+    )
+    with ExitStack() as ending:
+        for callback in job.callbacks:
+            ending.callback(callback.close)
+        with closing(Monitor(run, loop, policy, saver)) as monitor:
+            if stored:
+                restore(monitor, "monitor", stored)
+            folder.summary.unlink(missing_ok=True)
+            _train_and_summarize(run, loop, monitor, saver)
+        for callback in job.callbacks:
+            callback.on_end(run)
     return run
 
 
-@contextmanager
-def prepared(job: Job) -> Iterator[tuple[Envs, Loop, Compiler]]:
-    """A loop that is ready to advance. Its threads and processes end with the block."""
-    recipe, config = job.recipe, job.recipe.config
-    with open_training_envs(job.env, config) as envs:
-        recipe.algorithm.require_fit(envs.spec, recipe.env)
-        threads = learner_threads(config, envs.spec, envs.cores)
-        place = choose_placement(config, envs.spec)
-        gpus = [place.device] if place.device.type == "cuda" else []
-        with torch_threads(threads), torch.random.fork_rng(devices=gpus):
-            torch.manual_seed(Stream.NETWORKS.seed(config.seed))
-            compiler = Compiler(config.compile, place)
-            loop = _make_loop(job, envs, compiler, place)
-            try:
-                yield envs, loop, compiler
-            finally:
-                if background := loop.collector.background:
-                    background.stop()
-
-
-def _image_cautions(job: Job, spec: EnvSpec) -> Iterator[str]:
-    for key in spec.keys_of("vector"):
-        shape = spec.fields[key].shape
-        if job.encoder is None and len(shape) == 3 and sorted(shape)[1] >= 24:
+def _image_cautions(loop: Loop) -> Iterator[str]:
+    for key in loop.spec.keys_of("vector"):
+        shape = loop.spec.fields[key].shape
+        if loop.job.encoder is None and len(shape) == 3 and sorted(shape)[1] >= 24:
             yield (
                 f"{key} {shape} goes through dense layers as it is. "
                 "The CNN is for uint8 images of at least 36 by 36."
             )
 
 
-def _make_loop(job: Job, envs: Envs, compiler: Compiler, place: Placement) -> Loop:
-    config, learner = job.recipe.config, job.recipe.algorithm.learner
-    learner_type = pkgutil.resolve_name(learner) if isinstance(learner, str) else learner
-
-    def setup(around: Around | None = None) -> Setup:
-        precision = config.precision, place.device.type
-        return Setup(
-            spec=envs.spec,
-            encoder=job.encoder,
-            rng=Stream.LEARNER.rng(config.seed),
-            compile=lambda update: compiler(with_precision(update, *precision), around),
-            place=place,
-        )
-
-    try:
-        if isinstance(config, OffPolicyConfig):
-            replay = make_feeder(config, envs, job.goal_reward, place)
-            return OffPolicyLoop(learner_type, config, setup(replay.around), envs, replay)
-        assert isinstance(config, OnPolicyConfig)
-        return OnPolicyLoop(learner_type, config, setup(), envs)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise UsageError(str(error)) from error
-
-
-def _train_and_summarize(
-    job: Job, run: Run, loop: Loop, envs: Envs, compiler: Compiler, policy: HostCopy
-) -> None:
-    evaluate = Evaluator(run.policy, job.env, run.config, like=envs)
-    for callback in job.callbacks:
-        callback.on_start(run)
-    monitor = Monitor(
-        run,
-        envs,
-        loop,
-        policy,
-        evaluate=evaluate,
-        callbacks=job.callbacks,
-        encoder=job.recipe.encoder,
-    )
-    startup_seconds = time.perf_counter() - job.created
+def _train_and_summarize(run: Run, loop: Loop, monitor: Monitor, saver: Saver) -> None:
+    startup_seconds = time.perf_counter() - loop.job.created
     status = "failed"
     final: Evaluation | None = None
     try:
-        _train(run, loop, monitor)
-        if background := loop.collector.background:
-            background.stop()
-        envs.close()  # Some simulators allow only so many instances.
-        final = evaluate(Stream.FINAL_EVALUATION)
+        try:
+            _train(run, loop, monitor)
+        except FloatingPointError as error:
+            raise TrainingError(f"{run.algo} at step {loop.steps}: {error}") from error
+        loop.stop_collecting()
+        final = monitor.evaluate(Stream.FINAL_EVALUATION) if monitor.evaluate else None
         status = "stopped" if run.stopped else "finished"
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         status = "interrupted"
         raise
     finally:
+        seconds = monitor.seconds
         run.summary = {
             "algo": run.algo,
             "env": run.env,
             "status": status,
-            "eval_return": final and final.mean_return,
-            "eval_return_std": final and final.std_return,
-            "eval_success_rate": final and final.success_rate,
-            "best_eval_return": monitor.best_return,
-            "env_steps": loop.collector.env_steps,
+            "stopped_by": run.stopped_by,
+            **_evaluation_summary(final),
+            "best_eval_return": saver.best_return,
+            "steps": loop.steps,
+            "env_steps": loop.env_steps,
             "gradient_steps": loop.learner.gradient_steps,
-            "steps_per_second": loop.collector.env_steps / monitor.train_seconds,
+            "steps_per_second": loop.steps / seconds["train"] if seconds["train"] else 0.0,
             "startup_seconds": startup_seconds,
-            "train_seconds": monitor.train_seconds,
-            "wall_seconds": time.perf_counter() - job.created,
-            "time_breakdown": monitor.time_breakdown(),
-            "device": str(loop.learner.policy.place.device),
-            "compile": compiler.mode,
+            "train_seconds": seconds.pop("train"),
+            "wall_seconds": seconds.pop("wall"),
+            "time_breakdown": seconds,
+            "device": str(loop.place.device),
+            "compile": loop.compiler.mode,
             "torch_threads": torch.get_num_threads(),
-            "env_cores": envs.cores,
+            "env_cores": loop.env_cores,
             "machine": describe_machine(),
         }
         RunFolder(run.path).write_summary(run.summary)
 
 
+def _evaluation_summary(final: Evaluation | None) -> dict[str, Any]:
+    metrics = {"return_std": final.std_return, **final.metrics()} if final else {}
+    blank = dict.fromkeys(("return", "return_std", "success_rate"))
+    return {f"eval_{name}": value for name, value in (blank | metrics).items()}
+
+
 def _train(run: Run, loop: Loop, monitor: Monitor) -> None:
     """After a failure the last checkpoint stays as it was, since the weights may be NaN."""
-    with closing(monitor):
+    is_advancing = False
+    with Signals(lambda: run.stop("signal")) as signals, _time_limit(run, loop.job):
         try:
-            while run.env_steps < run.config.steps and not run.stopped:
-                try:
-                    loop.advance()
-                except (ValueError, TrainingError):
-                    # On a GPU, a bad action or priority can show before the update that caused it.
-                    loop.learner.policy.place.check()
-                    raise
+            monitor.start()
+            while run.steps < run.config.steps and not run.stopped:
+                is_advancing = True
+                _advance(loop)
+                is_advancing = False
                 monitor.after_update()
-            monitor.finish()
-        except KeyboardInterrupt:
-            monitor.finish()
+                signals.lap()
+            signals.stand_by()
+        except Interrupted:
+            pass
+        except (KeyboardInterrupt, SystemExit):  # From the program's own handler, or a callback.
+            signals.stand_by()
+            monitor.finish(cut_short=is_advancing)
             raise
-        except FloatingPointError as error:
-            steps = loop.collector.env_steps
-            raise TrainingError(f"{run.algo} at step {steps}: {error}") from error
+        except TrainingError:
+            if not signals.received:  # A scheduler signals the workers too.
+                raise
+        signals.stand_by()
+        monitor.finish(cut_short=is_advancing)
+    if signals.received:
+        command = f"fastrl resume {shlex.quote(str(run.path))}"
+        logger.warning("Saved at step %s. Go on with: %s", f"{run.steps:,}", command)
+        signals.raise_received()
+
+
+def _advance(loop: Loop) -> None:
+    try:
+        loop.advance()
+    except (ValueError, TrainingError):
+        # On a GPU, a bad action or priority can show before the update that caused it.
+        loop.place.check()
+        raise
+
+
+@contextmanager
+def _time_limit(run: Run, job: Job) -> Iterator[None]:
+    with ExitStack() as ending:
+        if run.config.time_limit is not None:
+            left = run.config.time_limit - (time.perf_counter() - job.created)
+            timer = threading.Timer(left, run.stop, ["time_limit"])
+            ending.callback(timer.cancel)
+            timer.start()
+        yield

@@ -117,6 +117,8 @@ TESTED_ELSEWHERE = {
     *("env_threads", "env_batch"),
     *("env_option", "env_workers", "candidates", "log_info", "log_every", "checkpoint_every"),
     *("device", "threads", "precision", "compile", "collect", "eval_every", "eval_episodes"),
+    *("retry_seeds", "retry_below", "init_from", "init_optimizer", "target_return", "time_limit"),
+    *("keep_checkpoints", "save_replay", "exact_resume_steps"),
 }
 
 
@@ -131,7 +133,7 @@ def settings_to_try():
 
 
 def test_no_setting_is_left_out():
-    declared = {name for each in ALGORITHMS.values() for name in settings_of(each.config)}
+    declared = {name for algo in BASE for name in settings_of(ALGORITHMS[algo].config)}
     assert declared - TESTED_ELSEWHERE == CHANGES.keys()
 
 

@@ -3,7 +3,7 @@ import tomllib
 import pytest
 from toy_envs import Counter
 
-from fastrl.api import make_job
+from fastrl.api.training import make_job
 from fastrl.cli import main
 from fastrl.experiments import autotune as tuning
 

@@ -86,11 +86,14 @@ def test_a_non_finite_number_stops_the_run_and_spares_the_checkpoint(
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-8], lambda data: b"", bytes.swapcase])
-def test_a_damaged_checkpoint_is_named(train, damage):
+def test_a_damaged_checkpoint_is_named(train, damage, caplog):
     run = train("a2c", Drift, steps=1)
-    path = run.path / "checkpoints/last.safetensors"
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(UsageError, match=r"last\.safetensors is damaged"):
+    last, before = (run.path / f"checkpoints/{name}.safetensors" for name in ("last", "resume-1"))
+    last.write_bytes(damage(last.read_bytes()))
+    fastrl.load_policy(run.path)
+    assert "last.safetensors is damaged" in caplog.text
+    before.write_bytes(damage(before.read_bytes()))
+    with pytest.raises(UsageError, match=r"resume-1\.safetensors is damaged"):
         fastrl.load_policy(run.path)
     with pytest.raises(UsageError, match="no checkpoint at"):
         fastrl.load_policy(run.path, checkpoint="best")

@@ -1,0 +1,38 @@
+"""Loading a stored policy, and playing it."""
+
+from typing import Any
+
+from fastrl.api.stored import PathLike, read_run
+from fastrl.collect.evaluation import Evaluation
+from fastrl.envs import EnvSource
+from fastrl.nets.policy import Policy
+from fastrl.nets.trunk import Encoder
+from fastrl.runs.checkpoints import open_checkpoint
+from fastrl.runs.folder import Checkpoint, RunFolder
+from fastrl.training.loop import loop_type
+from fastrl.training.seeds import Stream
+
+
+def load_policy(
+    run: PathLike, *, checkpoint: Checkpoint = "last", encoder: Encoder | None = None
+) -> Policy:
+    """The policy of a run folder. It needs no environment, and loading runs no stored code."""
+    return open_checkpoint(RunFolder.existing(run), checkpoint).policy(encoder)
+
+
+def evaluate(
+    run: PathLike,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    checkpoint: Checkpoint = "last",
+    env: EnvSource | None = None,
+    env_option: dict[str, Any] | None = None,
+    encoder: Encoder | None = None,
+) -> Evaluation:
+    """Plays a stored policy. By default this repeats the episodes of the run's `eval_return`."""
+    env, config = read_run(
+        run, "eval", env, eval_episodes=episodes, seed=seed, env_option=env_option
+    )
+    policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
+    return loop_type(config).evaluator_for(policy, env, config)(Stream.FINAL_EVALUATION)

@@ -1,0 +1,34 @@
+"""Reads what a run folder says about its run."""
+
+import os
+import shlex
+from typing import Any, TypeAlias
+
+from fastrl.config.base import RunConfig
+from fastrl.config.recipe import ConfigFile, layer_config, read_config_file
+from fastrl.envs import EnvSource, runs_user_code
+from fastrl.errors import UsageError, not_named_again
+from fastrl.runs.folder import RunFolder
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def read_run(
+    run: PathLike, command: str, env: EnvSource | None, **settings: Any
+) -> tuple[EnvSource, RunConfig]:
+    """The env to use, and the run's config with those of `settings` that are not None."""
+    file, algo, env = named_in(run, command, env)
+    keywords = {name: value for name, value in settings.items() if value is not None}
+    return env, layer_config(algo, file.env or "", file=file, keywords=keywords)
+
+
+def named_in(
+    run: PathLike, command: str, env: EnvSource | None
+) -> tuple[ConfigFile, str, EnvSource]:
+    """The run's config file, its algorithm, and its env unless `env` takes the place of that."""
+    file = read_config_file(RunFolder.existing(run).config)
+    if file.algo is None or file.env is None:
+        raise UsageError(f"{file.path} does not name its algo and env")
+    if env is None and runs_user_code(file.env):
+        raise not_named_again("env", file.env, f"fastrl {command} {shlex.quote(os.fspath(run))} ")
+    return file, file.algo, file.env if env is None else env

@@ -1,0 +1,142 @@
+"""Starting a run, and continuing one."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastrl.api.stored import PathLike, named_in
+from fastrl.config.base import RunConfig
+from fastrl.config.recipe import NO_FILE, ConfigFile, Recipe, layer_config, read_config_file
+from fastrl.config.registry import Algorithm, find_algorithm
+from fastrl.config.settings import settings_of
+from fastrl.envs import EnvSource, canonical_name, env_family
+from fastrl.envs.simulator import GoalReward
+from fastrl.errors import UsageError, not_named_again
+from fastrl.nets.trunk import Encoder
+from fastrl.runs.folder import RunFolder
+from fastrl.training.job import Job
+from fastrl.training.resuming import require_same_run, resume_job
+from fastrl.training.run import Callback, Run
+from fastrl.training.trainer import run_job
+from fastrl.user_code import name_of
+
+
+def train(
+    algo: str,
+    env: EnvSource,
+    *,
+    out: PathLike | None = None,
+    resume: bool = False,
+    config: RunConfig | PathLike | None = None,
+    preset: str | None = None,
+    encoder: Encoder | None = None,
+    goal_reward: GoalReward | None = None,
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
+) -> Run:
+    """Trains `algo` on `env`, an id or a function that returns a `gymnasium.Env`.
+
+    `settings` have the names of the command line's flags. They override `config`, a TOML file or
+    a config object, which overrides the environment's preset unless `preset="none"`.
+    The run is stored in `out`, by default a new folder under `runs/`. With `resume`, a run that
+    is already there is continued.
+    """
+    job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
+    return start_or_resume(job, out) if resume else run_job(job, out)
+
+
+def resume(
+    run: PathLike,
+    *,
+    env: EnvSource | None = None,
+    encoder: Encoder | None = None,
+    goal_reward: GoalReward | None = None,
+    callbacks: Sequence[Callback] = (),
+    fresh_episodes: bool = False,
+    **settings: Any,
+) -> Run:
+    """Continues a run from its last checkpoint; more `steps` extend one that has finished.
+
+    A sync run ends as if it had never stopped, unless `fresh_episodes` saves the time that this
+    takes. The user's own env, encoder and goal reward must be given again.
+    """
+    file, algo, env = named_in(run, "resume", env)
+    job = make_job(algo, env, file, None, encoder, goal_reward, settings, callbacks)
+    return _continue(job, RunFolder.existing(run), file, fresh_episodes)
+
+
+def start_or_resume(job: Job, out: PathLike | None) -> Run:
+    if out is None:
+        raise UsageError("resume needs the folder of the run, in --out or out=")
+    folder = RunFolder(Path(out).expanduser())
+    if not folder.config.is_file():
+        return run_job(job, out)
+    return _continue(job, folder, read_config_file(folder.config), fresh_episodes=False)
+
+
+def _continue(job: Job, folder: RunFolder, file: ConfigFile, fresh_episodes: bool) -> Run:
+    recipe = job.recipe
+    if file.algo != recipe.algorithm.name or not _may_be_same(file.env, recipe.env):
+        raise UsageError(
+            f"{folder.path} is a run of {file.algo} on {file.env}, "
+            f"not of {recipe.algorithm.name} on {recipe.env}"
+        )
+    for role in "encoder", "goal_reward":
+        if (stored := getattr(file, role)) and not getattr(recipe, role):
+            raise not_named_again(role, stored)
+        if getattr(recipe, role) and not stored:
+            raise UsageError(f"{folder.path} was trained with no {role}; leave it out")
+    options = recipe.config.env_option
+    unsaved = {name: options[name] for name in file.unsaved_env_options if name in options}
+    before = layer_config(file.algo, recipe.env, file=file, keywords={"env_option": unsaved})
+    require_same_run(folder, before, recipe.config)
+    return resume_job(job, folder, fresh_episodes=fresh_episodes)
+
+
+def _may_be_same(stored: str | None, given: str) -> bool:
+    """The user's function goes by another name once it is moved or run as a script."""
+    return stored == given or (given.startswith("py:") and (stored or "").startswith("py:"))
+
+
+def make_job(
+    algo: str,
+    env: EnvSource,
+    config: RunConfig | ConfigFile | PathLike | None,
+    preset: str | None,
+    encoder: Encoder | None,
+    goal_reward: GoalReward | None,
+    settings: dict[str, Any],
+    callbacks: Sequence[Callback] = (),
+) -> Job:
+    """Checks and layers the arguments of `train`."""
+    algorithm, name = find_algorithm(algo), canonical_name(env)
+    if not isinstance(callbacks, Sequence) or not all(isinstance(c, Callback) for c in callbacks):
+        raise UsageError(f"callbacks must be a list of fastrl.Callback objects, not {callbacks!r}")
+    file = _as_file(config, algorithm)
+    for role, given in ("encoder", encoder), ("goal_reward", goal_reward):
+        if (stored := getattr(file, role)) and given is None:
+            raise not_named_again(role, stored)
+    layered = layer_config(
+        algo, name, family=env_family(name), preset=preset, file=file, keywords=settings
+    )
+    if goal_reward is not None and not getattr(layered, "her", None):
+        raise UsageError("goal_reward is only used by hindsight replay, such as --her future")
+    code_names = (None if code is None else name_of(code) for code in (encoder, goal_reward))
+    recipe = Recipe(algorithm, name, layered, *code_names)
+    return Job(
+        recipe=recipe, env=env, encoder=encoder, goal_reward=goal_reward, callbacks=callbacks
+    )
+
+
+def _as_file(config: RunConfig | ConfigFile | PathLike | None, algorithm: Algorithm) -> ConfigFile:
+    if config is None or isinstance(config, ConfigFile):
+        return config or NO_FILE
+    if isinstance(config, str | os.PathLike):
+        return read_config_file(Path(config).expanduser())
+    if not isinstance(config, algorithm.config):
+        raise UsageError(
+            f"config must be the path of a TOML file or a {algorithm.config.__name__}, "
+            f"not a {type(config).__name__}"
+        )
+    return ConfigFile(None, {name: getattr(config, name) for name in settings_of(algorithm.config)})

@@ -1,0 +1,117 @@
+"""The actions of a sync run. Playing them again brings new environments to where the old were."""
+
+import os
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastrl.envs import Envs, Step
+from fastrl.envs.simulator import Outcome
+from fastrl.errors import TrainingError
+from fastrl.spec import Array, DiscreteActions, Observations
+
+MAX_BYTES = 1 << 30
+_PENDING_BYTES = 1 << 18
+_STEPS_PER_CHECKSUM = 64  # Of one environment.
+
+
+class DivergedError(Exception):
+    """The environments cannot be brought back. The message completes "because ..."."""
+
+
+class ActionLog:
+    """Watches environments from their first step until they have taken `most_steps`."""
+
+    def __init__(self, envs: Envs, path: Path, most_steps: int) -> None:
+        self.path = path
+        self._envs = envs
+        self._row_bytes = envs.num_envs * envs.blank_action.nbytes
+        self._most_rows = min(most_steps // envs.num_envs, MAX_BYTES // self._row_bytes)
+        self._rows = self._written = self._crc = 0
+        self._pending = bytearray()
+        self._checksums: list[int] = []
+        envs.watchers.append(self)
+
+    def on_send(self, envs: Array, actions: Array) -> None:
+        self._sent = actions
+
+    def on_step(self, envs: Array, step: Step, outcome: Outcome) -> None:
+        self._rows += 1
+        if self._rows > self._most_rows:
+            return
+        self._pending += self._sent.data
+        if not self._rows % _STEPS_PER_CHECKSUM:
+            self._checksums.append(_checksum(step.obs, step.reward))
+        if len(self._pending) > _PENDING_BYTES:
+            self._write()
+
+    def mark(self) -> dict[str, Any] | None:
+        """Makes the log last, and gives what `replay` needs to get here. None past the bound."""
+        if self._rows > self._most_rows:
+            return None
+        self._write(sync=True)
+        return {
+            "rows": self._rows,
+            "crc32": self._crc,
+            "checksums": self._checksums,
+            "last_checksum": _checksum(self._envs.latest_obs),
+        }
+
+    def replay(self, mark: dict[str, Any], report: Callable[[int, int], None]) -> None:
+        """Steps the environments, which have just been reset, and logs on from there."""
+        envs, rows, checksums = self._envs, mark["rows"], mark["checksums"]
+        actions = self._read(rows, mark["crc32"])
+        spec = envs.spec.actions
+        starts = np.array(spec.starts) if isinstance(spec, DiscreteActions) else None
+        envs.watchers.remove(self)
+        for row, sent in enumerate(actions, 1):
+            try:
+                step = envs.step(sent if starts is None else sent.astype(np.int64) - starts)
+            except TrainingError as error:
+                raise DivergedError(f"playing its actions again failed: {error}") from error
+            if not row % _STEPS_PER_CHECKSUM:
+                self._require(checksums[row // _STEPS_PER_CHECKSUM - 1], step.obs, step.reward)
+                report(row * envs.num_envs, rows * envs.num_envs)
+        self._require(mark["last_checksum"], envs.latest_obs)
+        envs.watchers.append(self)
+        self._rows, self._written, self._crc = rows, actions.nbytes, mark["crc32"]
+        self._checksums = checksums
+
+    def _require(self, checksum: int, obs: Observations, *more: Array) -> None:
+        if checksum != _checksum(obs, *more):
+            raise DivergedError(
+                f"{self._envs.name} is not deterministic: by step {self._envs.steps:,}, "
+                "the same seed and actions had led somewhere else"
+            )
+
+    def _read(self, rows: int, crc: int) -> Array:
+        size = rows * self._row_bytes
+        try:
+            content = np.fromfile(self.path, np.uint8, min(size, MAX_BYTES))
+        except OSError as error:
+            raise DivergedError(f"{self.path} cannot be read: {error.strerror}") from error
+        if len(content) != size or zlib.crc32(content.data) != crc:
+            raise DivergedError(f"{self.path} is damaged")
+        shape = rows, self._envs.num_envs, self._envs.spec.actions.width
+        return content.view(self._envs.blank_action.dtype).reshape(shape)
+
+    def _write(self, *, sync: bool = False) -> None:
+        with self.path.open("ab") as file:
+            file.truncate(self._written)  # A process that was killed may have got further.
+            file.write(self._pending)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        self._crc = zlib.crc32(self._pending, self._crc)
+        self._written += len(self._pending)
+        self._pending.clear()
+
+
+def _checksum(obs: Observations, *more: Array) -> int:
+    crc = 0
+    for array in *obs.values(), *more:
+        crc = zlib.crc32(array.tobytes(), crc)
+    return crc

@@ -1,0 +1,72 @@
+"""Starts a new learner from what another run has learned."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fastrl.algorithms.learner import Learner
+from fastrl.engine import Optimizer, Target
+from fastrl.errors import UsageError
+from fastrl.runs.checkpoints import Stored, open_checkpoint
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.state import Slot, put_back, slots_of
+
+logger = logging.getLogger(__name__)
+
+
+def take_weights(learner: Learner, source: str, *, with_optimizer: bool) -> None:
+    """The policy must fit. Critics and normalisers come along where the source has the same."""
+    stored = _open(Path(source).expanduser())
+    _require_same_policy(stored, learner)
+    slots = list(slots_of(learner, with_episodes=False, prefix="loop.learner."))
+    own = {tensor.data_ptr() for tensor in learner.policy.state_dict().values()}
+    others = [slot for slot in slots if _is_weight(slot) and slot.value.data_ptr() not in own]
+    stored.load_into(learner.policy)
+    if lacking := [slot for slot in others if not _fits(slot, stored)]:
+        name = lacking[0].name.removeprefix("loop.learner.")
+        logger.warning("%s has no %s to match, so only its policy is taken.", stored.path, name)
+    else:
+        for slot in others:
+            put_back(slot, stored.state)
+    for target in {slot.owner for slot in slots if isinstance(slot.owner, Target)}:
+        target.follow(torch.ones((), device=target.weights.device))
+    if with_optimizer:
+        try:
+            for slot in slots:
+                if isinstance(slot.owner, Optimizer):
+                    put_back(slot, stored.state)
+        except ValueError as error:
+            raise UsageError(
+                f"init_optimizer needs a run with the same optimizers, but as for {stored.path}, "
+                f"{error}"
+            ) from error
+
+
+def _open(path: Path) -> Stored:
+    if path.is_file():
+        return Stored(path)
+    return open_checkpoint(RunFolder.existing(path), "last", with_state=True)
+
+
+def _require_same_policy(stored: Stored, learner: Learner) -> None:
+    policy = learner.policy
+    theirs = asdict(stored.architecture) | vars(stored.spec)
+    for name, value in (asdict(policy.architecture) | vars(policy.spec)).items():
+        if value != theirs[name]:
+            raise UsageError(
+                f"the policy in {stored.path} has the {name} {theirs[name]!r}, "
+                f"and this run's would have {value!r}"
+            )
+
+
+def _is_weight(slot: Slot) -> bool:
+    in_module = isinstance(slot.owner, nn.Module) and isinstance(slot.value, torch.Tensor)
+    return in_module or isinstance(slot.value, nn.Parameter)
+
+
+def _fits(slot: Slot, stored: Stored) -> bool:
+    theirs = stored.state.tensors.get(slot.name)
+    return theirs is not None and theirs.shape == slot.value.shape

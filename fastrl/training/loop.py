@@ -1,0 +1,144 @@
+"""What every training loop has, and what the trainer asks of one."""
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeAlias
+
+import torch
+
+from fastrl.algorithms.learner import Learner, Saved, Setup
+from fastrl.buffers import ReplayBuffer
+from fastrl.collect.evaluation import Evaluation
+from fastrl.collect.stopwatch import Activity, Stopwatch
+from fastrl.config.base import RunConfig
+from fastrl.engine import Around, Compiler
+from fastrl.envs import Envs, EnvSource, Episode
+from fastrl.errors import UsageError
+from fastrl.nets.policy import Policy
+from fastrl.nets.precision import with_precision
+from fastrl.spec import EnvSpec
+from fastrl.training.environments import Evaluator
+from fastrl.training.job import Job
+from fastrl.training.placing import choose_placement
+from fastrl.training.seeds import Stream
+from fastrl.training.threads import learner_threads, torch_threads
+
+Evaluate: TypeAlias = Callable[[Stream], Evaluation]
+
+
+class LoopType(Protocol):
+    def __call__(self, job: Job, closing: ExitStack) -> "Loop":
+        """Whatever it opens, it leaves to `closing`."""
+
+    def evaluator_for(self, policy: Policy, env: EnvSource, config: RunConfig) -> Evaluate: ...
+
+
+class Loop:
+    """A config's `loop` names a subclass, which is made as `LoopType` says."""
+
+    saved: Saved = ("learner", "_rng", "torch_rngs")
+    learner: Learner
+    stopwatch: Stopwatch  # Of the learner's thread.
+    # The training environments, if all are in this process and nothing but actions changes them.
+    # Callbacks watch these, and exact resuming replays them.
+    envs: Envs | None = None
+    buffer: ReplayBuffer | None = None  # Checkpoints hold it.
+    # Why a resumed run would not repeat an unbroken one, if so. It completes "because ...".
+    why_inexact: str | None = None
+
+    def __init__(self, job: Job, closing: ExitStack, spec: EnvSpec, env_cores: int = 0) -> None:
+        recipe, config = job.recipe, job.recipe.config
+        recipe.algorithm.require_fit(spec, recipe.env)
+        self.job = job
+        self.spec = spec
+        self.env_cores = env_cores
+        self.place = choose_placement(config, spec)
+        self.compiler = Compiler(config.compile, self.place)
+        self._gpus = [self.place.device] if self.place.device.type == "cuda" else []
+        closing.enter_context(torch_threads(learner_threads(config, spec, env_cores)))
+        closing.enter_context(torch.random.fork_rng(devices=self._gpus))
+        torch.manual_seed(Stream.NETWORKS.seed(config.seed))
+        self._rng = Stream.LEARNER.rng(config.seed)
+
+    def make_learner(self, data: Any, around: Around | None = None) -> Any:
+        """The algorithm's learner, over the `data` that this loop refills."""
+        config, learner = self.job.recipe.config, self.job.recipe.algorithm.learner
+        learner_type = pkgutil.resolve_name(learner) if isinstance(learner, str) else learner
+        compiler, precision = self.compiler, (config.precision, self.place.device.type)
+        setup = Setup(
+            spec=self.spec,
+            encoder=self.job.encoder,
+            rng=self._rng,
+            compile=lambda update: compiler(with_precision(update, *precision), around),
+            place=self.place,
+        )
+        return learner_type(config, setup, data)
+
+    @property
+    def env_steps(self) -> int:
+        """The transitions that the learner has been given."""
+        raise NotImplementedError
+
+    @property
+    def steps(self) -> int:
+        """How far the run has come, in the unit of its `steps`."""
+        return self.env_steps
+
+    def advance(self) -> None:
+        """Collects some experience, and learns as much as it has earned."""
+        raise NotImplementedError
+
+    def pop_metrics(self) -> dict[str, float]:
+        """Means since the last call, under the names that they are logged by."""
+        return {f"train/{name}": value for name, value in self.learner.pop_metrics().items()}
+
+    def pop_episodes(self) -> list[Episode]:
+        return []
+
+    def time_breakdown(self) -> dict[Activity, float]:
+        """Seconds so far. Several threads may spend them side by side."""
+        return dict(self.stopwatch.seconds)
+
+    def rest(self) -> None:
+        """Waits until nothing is collected before the next `advance`."""
+
+    def stop_collecting(self) -> None:
+        """Training is over. Some simulators allow only so many instances, and evaluation is due."""
+
+    def evaluator(self, policy: Policy) -> Evaluate | None:
+        """None if there is nothing to evaluate on."""
+        return self.evaluator_for(policy, self.job.env, self.job.recipe.config)
+
+    @classmethod
+    def evaluator_for(cls, policy: Policy, env: EnvSource, config: RunConfig) -> Evaluate:
+        """For a stored policy."""
+        return Evaluator(policy, env, config)
+
+    @property
+    def torch_rngs(self) -> list[str]:
+        """The user's encoder may draw from these, as dropout does."""
+        states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
+        return [state.numpy().tobytes().hex() for state in states]
+
+    @torch_rngs.setter
+    def torch_rngs(self, stored: list[str]) -> None:
+        host, *rest = (torch.frombuffer(bytearray.fromhex(s), dtype=torch.uint8) for s in stored)
+        torch.set_rng_state(host)
+        for state, gpu in zip(rest, self._gpus, strict=False):
+            torch.cuda.set_rng_state(state, gpu)
+
+
+def loop_type(config: RunConfig) -> LoopType:
+    return pkgutil.resolve_name(config.loop)
+
+
+@contextmanager
+def prepared(job: Job) -> Iterator[Loop]:
+    """A loop that is ready to advance. Its threads and processes end with the block."""
+    with ExitStack() as closing:
+        try:
+            loop = loop_type(job.recipe.config)(job, closing)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise UsageError(str(error)) from error
+        yield loop

@@ -1,0 +1,118 @@
+"""Continues a stored run from its newest checkpoint that can be used."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+
+from fastrl.config.base import CHANGEABLE, RunConfig
+from fastrl.config.settings import settings_of
+from fastrl.errors import UsageError
+from fastrl.runs.action_log import DivergedError
+from fastrl.runs.checkpoints import Stored, open_checkpoint
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.tensor_files import DamagedError
+from fastrl.training.job import Job
+from fastrl.training.loop import Loop, prepared
+from fastrl.training.run import Run
+from fastrl.training.saving import Saver
+from fastrl.training.trainer import begin, require_watchable, train_loop
+
+logger = logging.getLogger(__name__)
+
+
+def require_same_run(folder: RunFolder, stored: RunConfig, asked: RunConfig) -> None:
+    for name in settings_of(type(stored)):
+        before, now = getattr(stored, name), getattr(asked, name)
+        if name not in CHANGEABLE and before != now:
+            raise UsageError(
+                f"{folder.path} was trained with {name} {before!r}, not {now!r}; "
+                "for a new run from its weights, use another --out and --init-from"
+            )
+
+
+def resume_job(job: Job, folder: RunFolder, *, fresh_episodes: bool = False) -> Run:
+    with folder.locked(), ExitStack() as closing:
+        if ended := _if_nothing_is_left(job, folder):
+            return ended
+        paths = folder.resumable()
+        if not paths and folder.checkpoint("last").exists():
+            raise UsageError(
+                f"{folder.path} holds a policy, but no checkpoint to resume from; "
+                "--init-from starts a new run from that"
+            )
+        for path in paths:
+            try:
+                stored = Stored(path)
+                loop, saver = _restored(job, folder, stored, closing, fresh_episodes)
+            except DamagedError as error:
+                if path == paths[-1]:
+                    raise UsageError(f"{error}; there is no checkpoint before it") from error
+                logger.warning("%s. Using the one before it.", error)
+            else:
+                folder.write_config(job.recipe)
+                return train_loop(loop, folder, saver, stored)
+        loop = closing.enter_context(prepared(job))  # It never reached a checkpoint.
+        begin(loop)
+        folder.write_config(job.recipe)
+        return train_loop(loop, folder, Saver(folder, loop))
+
+
+def _if_nothing_is_left(job: Job, folder: RunFolder) -> Run | None:
+    """The run as it ended, if it has reached the job's steps or its target."""
+    summary, recipe = folder.read_summary(), job.recipe
+    if summary.get("status") not in ("finished", "stopped"):
+        return None
+    stored = open_checkpoint(folder, "last", with_state=True)
+    steps = summary.get("steps", summary["env_steps"])
+    reached, target = stored.state.values.get("monitor.latest_return"), recipe.config.target_return
+    if steps < recipe.config.steps and (target is None or reached is None or reached < target):
+        return None
+    logger.warning("%s has already ended, at step %s.", folder.path, f"{steps:,}")
+    return Run(
+        path=folder.path,
+        algo=recipe.algorithm.name,
+        env=recipe.env,
+        config=recipe.config,
+        policy=stored.policy(job.encoder),
+        steps=steps,
+        env_steps=summary["env_steps"],
+        gradient_steps=summary["gradient_steps"],
+        summary=summary,
+        stopped_by=summary.get("stopped_by"),
+    )
+
+
+def _restored(
+    job: Job, folder: RunFolder, stored: Stored, closing: ExitStack, fresh_episodes: bool
+) -> tuple[Loop, Saver]:
+    if not {"why_inexact", "first_step", "steps", "actions", "has_replay"} <= stored.facts.keys():
+        raise DamagedError(stored.path, "it holds only a policy")
+    reason = "that was asked for" if fresh_episodes else stored.facts["why_inexact"]
+    if stored.facts["steps"] >= job.recipe.config.steps:  # Only the last evaluation is left.
+        return _open(job, folder, stored, closing, exact=False)
+    if reason is None:
+        try:
+            return _open(job, folder, stored, closing, exact=True)
+        except DivergedError as error:
+            reason = str(error)
+    logger.warning(
+        "Going on with fresh episodes, and so not exactly as an unbroken run, because %s.", reason
+    )
+    return _open(job, folder, stored, closing, exact=False)
+
+
+def _open(
+    job: Job, folder: RunFolder, stored: Stored, closing: ExitStack, *, exact: bool
+) -> tuple[Loop, Saver]:
+    def report(steps: int, total: int) -> None:
+        for callback in job.callbacks:
+            callback.on_replay(steps, total)
+
+    first_step = stored.facts["first_step" if exact else "env_steps"]
+    with ExitStack() as attempt:
+        loop = attempt.enter_context(prepared(replace(job, first_step=first_step)))
+        require_watchable(loop)
+        saver = Saver(folder, loop)
+        saver.restore_loop(stored, exact=exact, report=report)
+        closing.push(attempt.pop_all())
+    return loop, saver

@@ -1,0 +1,106 @@
+"""Writes a run's checkpoints, and brings a new loop to where one of them was."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from fastrl.errors import UsageError
+from fastrl.nets.policy import Policy
+from fastrl.runs.action_log import ActionLog
+from fastrl.runs.checkpoints import Stored, write_policy
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.state import gather, put_back, slots_of
+from fastrl.runs.tensor_files import DamagedError
+from fastrl.training.loop import Loop
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, loop: Loop) -> None:
+        self._folder = folder
+        self._loop = loop
+        self._config = config = loop.job.recipe.config
+        self._actions: ActionLog | None = None
+        if loop.envs is not None and not loop.why_inexact and config.exact_resume_steps:
+            path = folder.action_log(loop.job.first_step)
+            self._actions = ActionLog(loop.envs, path, config.exact_resume_steps)
+        self.best_return: float | None = None
+        with suppress(UsageError):  # The best may be newer than the checkpoint that is resumed.
+            self.best_return = Stored(folder.checkpoint("best")).facts.get("mean_return")
+
+    def save_if_best(self, policy: Policy, mean_return: float) -> None:
+        if self.best_return is None or mean_return >= self.best_return:
+            path = self._folder.checkpoint("best")
+            write_policy(path, policy, **self._facts(), mean_return=mean_return)
+            self.best_return = mean_return
+
+    def save(self, policy: Policy, monitor: object, *, cut_short: bool = False) -> None:
+        """Each file is complete before one that refers to it, and only then do old ones go."""
+        loop, config, path = self._loop, self._config, self._folder.next_resumable()
+        actions = self._actions.mark() if self._actions else None
+        facts: dict[str, Any] = self._facts() | {
+            "first_step": loop.job.first_step,
+            "actions": actions,
+            "has_replay": loop.buffer is not None and config.save_replay,
+            "why_inexact": self._why_inexact(cut_short, has_actions=actions is not None),
+        }
+        if loop.buffer is not None and config.save_replay:
+            loop.buffer.save(path.with_suffix(".replay"))
+        write_policy(path, policy, state=gather(_Whole(loop, monitor)), **facts)
+        write_policy(self._folder.checkpoint("last"), policy, **self._facts())
+        log = self._actions.path if self._actions and actions else None
+        self._folder.prune(config.keep_checkpoints, log)
+
+    def restore_loop(
+        self, stored: Stored, *, exact: bool, report: Callable[[int, int], None]
+    ) -> None:
+        """Raises DamagedError or DivergedError, after which the loop is of no use."""
+        loop = self._loop
+        if loop.buffer is not None and stored.facts["has_replay"]:
+            path = stored.path.with_suffix(".replay")
+            try:
+                loop.buffer._restore(path)
+            except (OSError, ValueError, LookupError, TypeError) as error:
+                raise DamagedError(path, error) from error
+            if not exact:
+                loop.buffer.end_episodes()
+        if exact and self._actions and stored.facts["actions"]:
+            self._actions.replay(stored.facts["actions"], report)
+        restore(loop, "loop", stored, with_episodes=exact)
+
+    def _facts(self) -> dict[str, Any]:
+        loop = self._loop
+        return {
+            "encoder": loop.job.recipe.encoder,
+            "env_steps": loop.env_steps,
+            "steps": loop.steps,
+        }
+
+    def _why_inexact(self, cut_short: bool, *, has_actions: bool) -> str | None:
+        loop = self._loop
+        if loop.why_inexact:
+            return loop.why_inexact
+        if cut_short:
+            return "it was cut off in the middle of an update"
+        if loop.buffer is not None and not self._config.save_replay:
+            return "its replay buffer was not saved"
+        if loop.envs is not None and not has_actions:
+            return "its environments had taken more steps than exact_resume_steps lets it log"
+        return None
+
+
+class _Whole:
+    saved = ("loop", "monitor")
+
+    def __init__(self, loop: Loop, monitor: object) -> None:
+        self.loop, self.monitor = loop, monitor
+
+
+def restore(part: object, name: str, stored: Stored, *, with_episodes: bool = True) -> None:
+    """`name` is the part's in `_Whole`."""
+    try:
+        for slot in list(slots_of(part, with_episodes=with_episodes, prefix=f"{name}.")):
+            put_back(slot, stored.state)
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise UsageError(
+            f"{stored.path} does not fit the run's config.toml and env: {error}"
+        ) from error
