@@ -1,0 +1,96 @@
+"""Settings that spread a run's environments over Ray workers."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from fastrl.config.base import RunConfig
+from fastrl.config.settings import setting, settings_of
+from fastrl.errors import UsageError, unknown_name
+
+MAX_WORKERS = 1024
+_EXPLORATION = "epsilon_", "parameter_noise", "gaussian_noise", "ou_"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.netloc == address and parts.hostname and parts.port and not parts.username:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise UsageError(f"ray_address must be HOST:PORT, as `ray start` prints it, not {address!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterConfig(RunConfig):
+    workers: int = setting(
+        0, "Ray workers that share out num_envs; 0 uses no Ray.", low=0, high=MAX_WORKERS
+    )
+    ray_address: str | None = setting(
+        None, "HOST:PORT of the Ray cluster for the workers; none starts one on this machine."
+    )
+    eval_workers: int = setting(
+        0, "Ray workers that share out eval_episodes; 0 plays them here.", low=0, high=MAX_WORKERS
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ray_address is not None:
+            host_and_port(self.ray_address)
+        if not self.workers:
+            self._require_unused("ray_address", "eval_workers")
+        elif not self.loop.startswith("fastrl.distributed."):
+            raise UsageError("this algorithm cannot use Ray workers; leave workers at 0")
+        elif self.num_envs % self.workers:
+            raise UsageError(
+                f"num_envs is the total over all workers, and {self.num_envs} cannot be shared "
+                f"equally among {self.workers}; make num_envs a multiple of workers"
+            )
+
+    def for_worker(self, index: int) -> Self:
+        """The settings that are this worker's own. `num_envs` is still the total."""
+        return self
+
+    def _require_unused(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name):
+                raise UsageError(f"{name} is for a run with Ray workers; give --workers too")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayClusterConfig(ClusterConfig):
+    sync_every: int = setting(
+        32,
+        "Steps per env after which a worker sends them and takes new weights.",
+        low=1,
+        high=10**5,
+    )
+    worker_episodes: int | None = setting(
+        None, "Each worker stops after this many episodes, and the run when all have.", low=1
+    )
+    worker_exploration: dict[str, Any] = setting(
+        {}, "Exploration settings, each with a list of values that workers take in turn."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.workers:
+            self._require_unused("worker_episodes", "worker_exploration")
+        if not self.worker_exploration:
+            return
+        known = [name for name in settings_of(type(self)) if name.startswith(_EXPLORATION)]
+        for name, values in self.worker_exploration.items():
+            if name not in known:
+                raise unknown_name("exploration setting", name, known)
+            if not isinstance(values, list | tuple) or not 1 <= len(values) <= self.workers:
+                raise UsageError(
+                    f"worker_exploration needs a list of 1 to {self.workers} values for {name}, "
+                    f"such as [0.1, 0.3], not {values!r}"
+                )
+        for index in range(max(map(len, self.worker_exploration.values()))):
+            self.for_worker(index)  # Checks the values.
+
+    def for_worker(self, index: int) -> Self:
+        own = {name: each[index % len(each)] for name, each in self.worker_exploration.items()}
+        return replace(self, worker_exploration={}, **own)
