@@ -6,17 +6,39 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.algorithms.learner import Setup
+from fastrl.config.base import RunConfig
 from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.engine import Optimizer
 from fastrl.nets.distributions import Categorical, Gaussian
-from fastrl.nets.heads import GaussianHead
+from fastrl.nets.heads import GaussianHead, Head
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.native import native_keys, native_mlp
+from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import dense, init_orthogonal
 from fastrl.spec import BoxActions
 
 _ROWS_PER_FORWARD = 256  # Bounds a CNN's activations.
 _MLP_ROWS_PER_FORWARD = 65_536
+
+
+def stochastic_policy(config: RunConfig, setup: Setup, **options: Any) -> Policy:
+    continuous = isinstance(setup.spec.actions, BoxActions)
+    return setup.make_policy(config, "gaussian" if continuous else "categorical", **options)
+
+
+def start_near_uniform(head: Head, log_std: float) -> None:
+    init_orthogonal(head, gain=0.01)
+    if isinstance(head, GaussianHead):
+        nn.init.constant_(head.log_std, log_std)
+
+
+def lone_policy(config: RunConfig, setup: Setup, log_std: float, **options: Any) -> Policy:
+    """As `ActorCritic` has it, for an algorithm with no value network."""
+    policy = stochastic_policy(config, setup, **options)
+    policy.trunk.init_orthogonal()
+    start_near_uniform(policy.head, log_std)
+    setup.place.adopt(policy)
+    return policy
 
 
 class ActorCritic(nn.Module):
@@ -26,19 +48,14 @@ class ActorCritic(nn.Module):
 
     def __init__(self, config: OnPolicyConfig, setup: Setup) -> None:
         super().__init__()
-        continuous = isinstance(setup.spec.actions, BoxActions)
-        self.policy = policy = setup.make_policy(
-            config, "gaussian" if continuous else "categorical"
-        )
+        self.policy = policy = stochastic_policy(config, setup)
         self.value_trunk = policy.trunk if config.shared_trunk else setup.make_trunk_like(policy)
         self.value_output = dense(self.value_trunk.width, 1)
 
         policy.trunk.init_orthogonal()
         self.value_trunk.init_orthogonal()
-        init_orthogonal(policy.head, gain=0.01)  # Starts close to uniform.
+        start_near_uniform(policy.head, config.initial_log_std)
         init_orthogonal(self.value_output, gain=1)
-        if isinstance(policy.head, GaussianHead):
-            nn.init.constant_(policy.head.log_std, config.initial_log_std)
 
         place = setup.place
         place.adopt(self)

@@ -1,5 +1,6 @@
 """From a rollout to the samples that a policy gradient learns from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +15,10 @@ from fastrl.nets.inputs import Tensors
 from fastrl.nets.normalizer import LIMIT, Normalizer, TensorNormalizer
 from fastrl.returns import gae, vtrace
 from fastrl.spec import Array, Observations
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    return torch.where(valid, values, 0.0).sum() / valid.sum().clamp(min=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +40,7 @@ class Samples:
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the real transitions."""
-        return torch.where(self.valid, values, 0.0).sum() / self.valid.sum().clamp(min=1)
+        return masked_mean(values, self.valid)
 
     def standardized_advantage(self) -> Tensor:
         centred = self.advantage - self.mean(self.advantage)
@@ -69,7 +74,7 @@ class AdvantageEstimator:
     """Keeps `samples`, a view of the rollout, supplied with values, advantages and targets.
 
     They are those of GAE or, with `corrects_lag`, of V-trace, which allows for an older policy
-    having acted.
+    having acted. `bonus` gives [B] more reward for the observations.
     """
 
     saved = ("_scale_reward", "_returns")
@@ -81,7 +86,9 @@ class AdvantageEstimator:
         rollout: RolloutBuffer,
         *,
         corrects_lag: bool = False,
+        bonus: Callable[[Tensors], Tensor] | None = None,
     ) -> None:
+        self._bonus = bonus
         self._corrects_lag = corrects_lag
         self._config = config
         self._network = network
@@ -125,6 +132,9 @@ class AdvantageEstimator:
                 feed.send()
             reward, terminated, truncated = map(place.operand, (reward, terminated, truncated))
             last_obs = {key: place.operand(values) for key, values in last_obs.items()}
+        if self._bonus:
+            with torch.no_grad():
+                reward = reward + place.operand(self._bonus(self.samples.obs).view(reward.shape))
 
         # The row after an episode's end holds its final observation, so time limits bootstrap.
         values = place.concatenate([network.values(self._placed_obs), network.values(last_obs)])

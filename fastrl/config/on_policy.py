@@ -5,13 +5,33 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fastrl.config.base import CriticConfig
+from fastrl.config.cluster import ClusterConfig
 from fastrl.config.optimizer import OptimizerKind, Schedule
 from fastrl.config.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicyConfig(CriticConfig):
+class RolloutConfig(ClusterConfig):
     horizon: int = setting(128, "Steps per environment between updates.", low=1, high=10**7)
+    initial_log_std: float = setting(
+        0.0, "Of continuous actions, whose range counts as -1 to 1.", low=-20, high=20
+    )
+
+    @property
+    def loop(self) -> str:
+        if self.workers:
+            return "fastrl.distributed.loops:OnPolicyOnWorkers"
+        return "fastrl.training.loops:OnPolicyLoop"
+
+    @property
+    def rows_per_update(self) -> int:
+        return self.horizon * self.num_envs
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(RolloutConfig, CriticConfig):
+    """With a state-value network."""
+
     gae_lambda: float = setting(0.95, "Bias against variance of advantages.", low=0, high=1)
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", low=0)
     value_coef: float = setting(0.5, "Weight of the value loss.", low=0)
@@ -19,20 +39,9 @@ class OnPolicyConfig(CriticConfig):
     normalize_reward: bool = setting(False, "Divide rewards by the return's running deviation.")
     normalize_value: bool = setting(False, "Let the critic learn standardised returns.")
     shared_trunk: bool = setting(False, "Actor and critic share all but their last layer.")
-    initial_log_std: float = setting(
-        0.0, "Of continuous actions, whose range counts as -1 to 1.", low=-20, high=20
-    )
 
     optimizer_eps: float = 1e-5
     max_grad_norm: float | None = 0.5
-
-    @property
-    def loop(self) -> str:
-        return "fastrl.training.loops:OnPolicyLoop"
-
-    @property
-    def rows_per_update(self) -> int:
-        return self.horizon * self.num_envs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,6 +49,14 @@ class Categorical:
     def entropy(self) -> Tensor:
         return total([-(part.exp() * part).sum(1) for part in self.log_probs])
 
+    def statistics(self) -> Tensor:
+        """[B, K]: all that `kl_from` needs to know of a distribution."""
+        return torch.cat(self.log_probs, dim=1)
+
+    def kl_from(self, old: Tensor) -> Tensor:
+        """KL(old, self), from the old one's `statistics`. [B, K] -> [B]."""
+        return (old.exp() * (old - self.statistics())).sum(1)
+
 
 def _draw(probability: Tensor, uniform: Tensor) -> Tensor:
     cumulative = probability.cumsum(1)
@@ -77,6 +85,14 @@ class Gaussian:
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _HALF_LOG_TWO_PI)).sum(1)
+
+    def statistics(self) -> Tensor:
+        return torch.cat([self.mean, self.log_std], dim=1)
+
+    def kl_from(self, old: Tensor) -> Tensor:
+        mean, log_std = old.chunk(2, dim=1)
+        shift, log_ratio = (mean - self.mean) * (-self.log_std).exp(), log_std - self.log_std
+        return (0.5 * (shift.square() + (2 * log_ratio).exp() - 1) - log_ratio).sum(1)
 
     def _log_density(self, standardised: Tensor) -> Tensor:
         return (-0.5 * standardised.square() - self.log_std - _HALF_LOG_TWO_PI).sum(1)

@@ -1,0 +1,160 @@
+"""Relative entropy policy search (Peters et al. 2010), for discounted episodes that may end.
+
+It reweights the samples to earn the most within a KL of `max_kl`, while the flow of features into
+and out of states stays as it was. Then it fits the policy to the weighted actions.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastrl.algorithms.actor_critic import lone_policy
+from fastrl.algorithms.advantages import masked_mean
+from fastrl.algorithms.learner import Saved, Setup, learning_rates
+from fastrl.algorithms.minibatches import Minibatches
+from fastrl.buffers.rollout import RolloutBuffer
+from fastrl.config.policy_search import REPSConfig
+from fastrl.engine import Meter, Optimizer, minimize
+from fastrl.nets.inputs import Tensors
+from fastrl.nets.trunk import training_mode
+from fastrl.spec import Observations
+
+_LARGEST_EXPONENT = 30.0
+_RIDGE = 1e-8  # Of the mean squared feature. Some features are constant, or repeat others.
+# As a part of a typical reward. Where values explain every reward, the errors are only rounding.
+_LOWEST_TEMPERATURE = 1e-3
+
+
+def dual(error: Tensor, temperature: Tensor, max_kl: float) -> Tensor:
+    """Of Bellman errors [B], less the mean reward, on which nothing depends.
+
+    The weights need not average 1, since a policy whose episodes last longer has more samples.
+    Where none ends, the best constant value turns this into the paper's log-mean-exp.
+    """
+    exponent = error / temperature
+    bounded = exponent.clamp(max=_LARGEST_EXPONENT)
+    weight = bounded.exp() * (1 + exponent - bounded)  # A wild trial step must not overflow.
+    return temperature * (max_kl + (weight - 1 - exponent).mean())
+
+
+def solve_dual(
+    reward: Tensor, change: Tensor, *, max_kl: float, l2: float, steps: int
+) -> tuple[Tensor, Tensor]:
+    """The temperature and the value's coefficients [F], which make `reward + change @ them` errors.
+
+    `reward` is [B], and `change` [B, F] is the discounted next features less the present ones.
+    """
+    # L-BFGS starts where a large temperature would end, at least squares, and moves in units in
+    # which the dual is about as curved in every direction.
+    moments, identity = change.T @ change / len(change), torch.eye(change.shape[1]).double()
+    lowest = _LOWEST_TEMPERATURE * reward.square().mean().sqrt() + 1e-12
+    unit = reward.std(correction=0) + lowest
+    for _ in range(2):  # The penalty's share depends on the temperature.
+        ridge = 2 * l2 * unit + _RIDGE * (moments.diagonal().mean() + 1)
+        root = torch.linalg.cholesky(moments + ridge * identity)
+        start = -torch.cholesky_solve(change.T @ reward[:, None] / len(change), root).squeeze(1)
+        unit = (reward + change @ start).square().mean().sqrt() / math.sqrt(2 * max_kl) + lowest
+    axes = unit * torch.linalg.solve_triangular(root.T, identity, upper=True)
+    moved = reward.new_zeros(1 + len(start), requires_grad=True)
+
+    def solution() -> tuple[Tensor, Tensor]:
+        growth = moved[0].clamp(max=_LARGEST_EXPONENT).exp()
+        return lowest + unit * growth, start + axes @ moved[1:]
+
+    def evaluate() -> Tensor:
+        temperature, coefficients = solution()
+        loss = dual(reward + change @ coefficients, temperature, max_kl)
+        loss = (loss + l2 * coefficients.square().sum()) / unit
+        (moved.grad,) = torch.autograd.grad(loss, moved)
+        return loss.detach()
+
+    optimizer = torch.optim.LBFGS(
+        [moved], max_iter=steps, tolerance_change=1e-7, line_search_fn="strong_wolfe"
+    )
+    optimizer.step(evaluate)
+    with torch.no_grad():
+        return solution()
+
+
+class REPS:
+    saved: Saved = ("policy", "optimizer", "meter", "dual_meter", "gradient_steps")
+
+    def __init__(self, config: REPSConfig, setup: Setup, rollout: RolloutBuffer) -> None:
+        self.config = config
+        self.rollout = rollout
+        place = setup.place
+        self.policy = lone_policy(config, setup, config.initial_log_std)
+        self.optimizer = Optimizer(self.policy.parameters(), config.main_optimizer, place)
+        obs = {key: place.feed(values) for key, values in rollout.flat("obs").items()}
+        action, valid = place.feed(rollout.flat("action")), place.feed(rollout.flat("valid"))
+        self._feeds = [*obs.values(), action, valid]
+        self._obs = {key: feed.tensor for key, feed in obs.items()}
+        self._action, self._valid = action.tensor, valid.tensor
+        self.weight = torch.zeros(len(self._valid), device=place.device)
+        self.meter = Meter("policy_loss", "entropy", "grad_norm", place=place)
+        self.dual_meter = Meter("temperature", "kl")
+        self.gradient_steps = 0
+        self._minibatches = Minibatches(rollout, config.minibatch_size, setup)
+        self._compiled_step = setup.compile(self._gradient_step)
+
+    def _gradient_step(self) -> None:
+        rows = self._minibatches.rows
+        obs = {key: values.index_select(0, rows) for key, values in self._obs.items()}
+        action, weight, valid = (
+            each.index_select(0, rows) for each in (self._action, self.weight, self._valid)
+        )
+        with training_mode(self.policy):
+            distribution = self.policy(obs)
+        loss = masked_mean(-weight * distribution.log_prob(action), valid)
+        self.meter.add(
+            policy_loss=loss,
+            entropy=masked_mean(distribution.entropy(), valid),
+            grad_norm=minimize(loss, self.optimizer),
+        )
+
+    def update(self, last_obs: Observations, progress: float) -> None:
+        valid = self.rollout.flat("valid")
+        if not valid.any():
+            return
+        self.optimizer.follow_schedule(progress)
+        self.policy.inputs.observe(self.rollout.flat("obs"), valid)
+        for feed in self._feeds:
+            feed.send()
+        self._reweight(last_obs)
+        self.gradient_steps += self._minibatches.run(self._compiled_step, self.config.epochs)
+        self.meter.require_finite()
+
+    def _reweight(self, last_obs: Observations) -> None:
+        config, place = self.config, self.policy.place
+        valid, reward, terminated = (
+            torch.from_numpy(self.rollout.flat(name)) for name in ("valid", "reward", "terminated")
+        )
+        # The row after an episode's end holds its final observation, so time limits bootstrap.
+        last = {key: place.tensor(values) for key, values in last_obs.items()}
+        features = torch.cat([self._features(self._obs), self._features(last)])
+        after = features[self.rollout.num_envs :] * (config.gamma * ~terminated).unsqueeze(1)
+        change, reward = (after - features[: len(valid)])[valid].double(), reward[valid].double()
+        if not change.isfinite().all():
+            raise FloatingPointError(
+                "the policy's features are not finite; lower the learning rate"
+            )
+
+        temperature, coefficients = solve_dual(
+            reward, change, max_kl=config.max_kl, l2=config.dual_l2, steps=config.dual_steps
+        )
+        exponent = ((reward + change @ coefficients) / temperature).clamp(max=_LARGEST_EXPONENT)
+        kl = (exponent.exp() * (exponent - 1) + 1).mean()
+        self.dual_meter.add(temperature=temperature, kl=kl)
+        self.dual_meter.require_finite()
+        weight = exponent.softmax(0).float() * len(exponent)
+        self.weight.copy_(torch.zeros(len(valid)).masked_scatter(valid, weight))
+
+    @torch.no_grad()
+    def _features(self, obs: Tensors) -> Tensor:
+        """Values are linear in the policy's last hidden layer, its squares and a constant."""
+        hidden = self.policy.trunk(self.policy.inputs(obs)).cpu()
+        return torch.cat([hidden, hidden.square(), torch.ones(len(hidden), 1)], dim=1)
+
+    def pop_metrics(self) -> dict[str, float]:
+        return self.meter.pop_means() | self.dual_meter.pop_means() | learning_rates(self.optimizer)

@@ -1,0 +1,124 @@
+"""Vanilla policy gradient (Williams 1992), and the parts of it that TRPO shares."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from fastrl.algorithms.a2c import policy_gradient_loss
+from fastrl.algorithms.actor_critic import ActorCritic
+from fastrl.algorithms.advantages import AdvantageEstimator
+from fastrl.algorithms.learner import Saved, Setup, learning_rates
+from fastrl.algorithms.minibatches import Minibatches
+from fastrl.buffers.rollout import RolloutBuffer
+from fastrl.config.policy_search import VPGConfig
+from fastrl.engine import Knobs, Meter, minimize
+from fastrl.nets.distributions import Categorical, Gaussian
+from fastrl.nets.inputs import Tensors
+from fastrl.nets.trunk import training_mode
+from fastrl.spec import Observations
+
+
+class Objective:
+    """What a policy step climbs: advantages over a learned baseline, and an entropy bonus."""
+
+    saved = ("estimator", "_meter")
+
+    def __init__(
+        self,
+        config: VPGConfig,
+        setup: Setup,
+        network: ActorCritic,
+        rollout: RolloutBuffer,
+        *,
+        corrects_lag: bool = False,
+    ) -> None:
+        self._config = config
+        self._network = network
+        self._knobs = Knobs(
+            setup.place, value_coef=config.value_coef, entropy_coef=config.entropy_coef
+        )
+        bonus = self._entropy_reward if config.entropy_in == "reward" else None
+        self.estimator = AdvantageEstimator(
+            config, network, rollout, corrects_lag=corrects_lag, bonus=bonus
+        )
+        self.samples = self.estimator.samples
+        self._meter = Meter("value_loss", place=setup.place)
+        self._minibatches = Minibatches(rollout, config.minibatch_size, setup)
+        self._compiled_step = setup.compile(self._baseline_step)
+
+    def advantage(self) -> Tensor:
+        """[B]."""
+        config, samples = self._config, self.samples
+        advantage = (
+            samples.standardized_advantage() if config.normalize_advantage else samples.advantage
+        )
+        if config.positive_advantage:
+            lowest = torch.where(samples.valid, advantage, advantage.amax()).amin()
+            return advantage - lowest
+        return advantage
+
+    def entropy_bonus(self, distribution: Categorical | Gaussian) -> Tensor:
+        """[B]."""
+        entropy = distribution.entropy()
+        entropy = softplus(entropy) if self._config.entropy_softplus else entropy
+        entropy = entropy if self._config.entropy_gradient else entropy.detach()
+        return self._knobs.entropy_coef * entropy
+
+    def fit_baseline(self) -> None:
+        self._minibatches.run(self._compiled_step, self._config.critic_epochs)
+        self._meter.require_finite()
+
+    def pop_metrics(self) -> dict[str, float]:
+        return self._meter.pop_means() | self.estimator.explained_variance()
+
+    def _entropy_reward(self, obs: Tensors) -> Tensor:
+        return self.entropy_bonus(self._network.policy(obs))
+
+    def _baseline_step(self) -> None:
+        network, batch = self._network, self.samples.take(self._minibatches.rows)
+        # A shared trunk is the policy's, so not even its batch statistics may move here.
+        is_shared = network.value_trunk is network.policy.trunk
+        with training_mode(network.value_output if is_shared else network.value_trunk):
+            value = network.value_output(network.value_trunk(network.policy.inputs(batch.obs)))
+        loss = batch.mean((value.squeeze(1) - batch.target).square())
+        minimize(self._knobs.value_coef * loss, network.optimizers[1])
+        self._meter.add(value_loss=loss)
+
+
+class VPG:
+    saved: Saved = ("network", "objective", "meter", "gradient_steps")
+
+    def __init__(self, config: VPGConfig, setup: Setup, rollout: RolloutBuffer) -> None:
+        self.network = ActorCritic(config, setup)
+        self.policy = self.network.policy
+        self.objective = Objective(
+            config, setup, self.network, rollout, corrects_lag=config.collect == "async"
+        )
+        self.meter = Meter("policy_loss", "entropy", "grad_norm", place=setup.place)
+        self.gradient_steps = 0
+        self._compiled_step = setup.compile(self._gradient_step)
+
+    def _gradient_step(self) -> None:
+        objective, batch = self.objective, self.objective.samples
+        with training_mode(self.policy):
+            distribution = self.policy(batch.obs)
+        log_prob = distribution.log_prob(batch.action)
+        actor = batch.mean(policy_gradient_loss(log_prob, objective.advantage()))
+        loss = actor - batch.mean(objective.entropy_bonus(distribution))
+        self.meter.add(
+            policy_loss=actor,
+            entropy=batch.mean(distribution.entropy()),
+            grad_norm=minimize(loss, self.network.optimizers[0]),
+        )
+
+    def update(self, last_obs: Observations, progress: float) -> None:
+        self.network.follow_schedules(progress)
+        self.objective.estimator.refresh(last_obs)
+        self._compiled_step()
+        self.gradient_steps += 1
+        self.meter.require_finite()
+        self.objective.fit_baseline()
+
+    def pop_metrics(self) -> dict[str, float]:
+        rates = learning_rates(*self.network.optimizers)
+        return self.meter.pop_means() | self.objective.pop_metrics() | rates
