@@ -122,6 +122,12 @@ def make_job(
     )
     if goal_reward is not None and not getattr(layered, "her", None):
         raise UsageError("goal_reward is only used by hindsight replay, such as --her future")
+    address = getattr(layered, "ray_address", None)
+    if address and file.path and "ray_address" not in settings:
+        raise UsageError(
+            f"{file.path} uses the Ray cluster at {address}, which could run code here, so a file "
+            f"alone never joins it; give --ray-address {address} again, or none for a local Ray"
+        )
     code_names = (None if code is None else name_of(code) for code in (encoder, goal_reward))
     recipe = Recipe(algorithm, name, layered, *code_names)
     return Job(

@@ -41,7 +41,8 @@ def with_settings(base: type, config_type: type, only: Collection[str] = ()) -> 
     `only` names some that change a stored run, and so have no default to show.
     """
     settings = settings_of(config_type)
-    fields = [(name, *_as_flag(settings[name], bool(only))) for name in only or settings]
+    names = [name for name in settings if name in only or not only]
+    fields = [(name, *_as_flag(settings[name], bool(only))) for name in names]
     schema = dataclasses.make_dataclass("Flags", fields, bases=(base,), frozen=True, kw_only=True)
     presets = f"{config_type.__doc__} An environment's preset may replace these defaults."
     schema.__doc__ = base.__doc__ if only else presets

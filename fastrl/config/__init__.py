@@ -2,5 +2,16 @@
 
 from fastrl.config.off_policy import DDPGConfig, DQNConfig, SACConfig, TD3Config
 from fastrl.config.on_policy import A2CConfig, PPOConfig
+from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
 
-__all__ = ["A2CConfig", "DDPGConfig", "DQNConfig", "PPOConfig", "SACConfig", "TD3Config"]
+__all__ = [
+    "A2CConfig",
+    "DDPGConfig",
+    "DQNConfig",
+    "PPOConfig",
+    "REPSConfig",
+    "SACConfig",
+    "TD3Config",
+    "TRPOConfig",
+    "VPGConfig",
+]

@@ -24,6 +24,7 @@ CHANGEABLE = (
     *("steps", "target_return", "time_limit"),
     *("eval_every", "log_every", "checkpoint_every", "keep_checkpoints"),
     *("device", "threads", "compile", "env_threads", "env_workers"),
+    *("workers", "eval_workers", "ray_address"),
 )
 
 

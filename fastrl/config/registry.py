@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias, get_args
 from fastrl.config.base import RunConfig
 from fastrl.config.off_policy import DDPGConfig, DQNConfig, SACConfig, TD3Config
 from fastrl.config.on_policy import A2CConfig, PPOConfig
+from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
 from fastrl.errors import UsageError, unknown_name
 from fastrl.spec import BoxActions, EnvSpec
 
@@ -57,3 +58,6 @@ register(Algorithm("dqn", DQNConfig, "fastrl.algorithms.dqn:DQN", ("discrete",))
 register(Algorithm("ddpg", DDPGConfig, "fastrl.algorithms.td3:TD3", ("continuous",)))
 register(Algorithm("td3", TD3Config, "fastrl.algorithms.td3:TD3", ("continuous",)))
 register(Algorithm("sac", SACConfig, "fastrl.algorithms.sac:SAC", ("continuous",)))
+register(Algorithm("vpg", VPGConfig, "fastrl.algorithms.vpg:VPG"))
+register(Algorithm("trpo", TRPOConfig, "fastrl.algorithms.trpo:TRPO"))
+register(Algorithm("reps", REPSConfig, "fastrl.algorithms.reps:REPS"))

@@ -13,3 +13,4 @@ class Architecture:
     normalize_obs: bool
     dueling: bool = False
     candidates: str | None = None  # The field that describes each action. Only the head sees it.
+    inner_rates: bool = False  # The policy carries the step sizes with which MAML adapts it.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastrl.config.base import MAX_LAYERS
 from fastrl.errors import UsageError, not_named_again
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.policy import Policy
@@ -17,6 +18,7 @@ from fastrl.runs.tensor_files import DamagedError, read_tensors, write_tensors
 from fastrl.spec import EnvSpec
 
 FORMAT = 1
+_MAX_INPUTS = 10**8
 _STATE = "state/"  # Begins the name of each tensor that is not the policy's.
 
 logger = logging.getLogger(__name__)
@@ -33,10 +35,12 @@ def write_policy(
         **facts,
     }
     tensors = policy.state_dict()
+    broken = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
     if state:
         description["state"] = state.values
         tensors |= {_STATE + name: tensor for name, tensor in state.tensors.items()}
-    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        broken += [name for name, tensor in state.tensors.items() if tensor.isnan().any()]
+    if broken:
         raise FloatingPointError(f"the update made {broken[0]} non-finite; lower the learning rate")
     write_tensors(path, tensors, description)
 
@@ -58,6 +62,7 @@ class Stored:
             self.spec = EnvSpec.from_json(self.facts["spec"])
             stored = self.facts["architecture"]
             self.architecture = Architecture(**stored | {"hidden": tuple(stored["hidden"])})
+            _require_within_limits(self.spec, self.architecture)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise DamagedError(path, repr(error)) from error
 
@@ -71,7 +76,7 @@ class Stored:
                 policy = Policy(self.spec, self.architecture, encoder)
         except UsageError:
             raise
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
             raise DamagedError(self.path, repr(error)) from error
         self.load_into(policy)
         return policy
@@ -82,6 +87,13 @@ class Stored:
         except RuntimeError as error:
             message = f"the weights in {self.path} do not fit the network: {error}"
             raise UsageError(message) from error
+
+
+def _require_within_limits(spec: EnvSpec, architecture: Architecture) -> None:
+    """A few bytes of description must not be able to ask for all memory."""
+    inputs = sum(spec.size_of(key) + sum(f.sizes) * spec.history for key, f in spec.fields.items())
+    if inputs > _MAX_INPUTS or len(architecture.hidden) > MAX_LAYERS:
+        raise ValueError(f"the limits are {_MAX_INPUTS:,} inputs and {MAX_LAYERS} layers")
 
 
 def read_policy(path: Path, encoder: Encoder | None) -> Policy:

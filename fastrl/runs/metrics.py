@@ -4,14 +4,19 @@ import csv
 import io
 import itertools
 import os
+import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import FileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fastrl.files import written_whole
 from fastrl.runs.folder import RunFolder
+
+_EVENTS = "events.out.tfevents"
 
 
 class MetricsLog:
@@ -21,7 +26,8 @@ class MetricsLog:
         self.rows = 0
         self._path = folder.metrics
         self._columns: list[str] = []
-        self._events = FileWriter(str(folder.path.resolve()), flush_secs=10)
+        self._events = _next_event_file(folder.path)
+        self._add_event(file_version="brain.Event:2")
 
     def forget_after(self, steps: int) -> None:
         """Drops what an earlier process logged after the `rows` that led up to this step."""
@@ -34,7 +40,7 @@ class MetricsLog:
         else:
             self.rows = 0
         # TensorBoard drops the events from this one's step on.
-        self._events.add_event(Event(session_log=SessionLog(status=SessionLog.START)), steps + 1)
+        self._add_event(step=steps + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, steps: int, env_steps: int, metrics: Mapping[str, float]) -> None:
         row = {"env_steps": env_steps, **metrics}
@@ -46,19 +52,18 @@ class MetricsLog:
         with self._path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
         self.rows += 1
-        # One event for the whole row, since each costs a hand-over to the writing thread.
         values = [Summary.Value(tag=name, simple_value=float(x)) for name, x in metrics.items()]
-        self._events.add_summary(Summary(value=values), steps)
+        self._add_event(step=steps, summary=Summary(value=values))
 
     def flush(self) -> None:
         """Before a checkpoint, which counts on the rows so far."""
-        self._events.flush()
-        if self._columns:
-            with self._path.open("ab") as file:
+        for path in self._events, self._path:
+            with path.open("ab") as file:
                 os.fsync(file.fileno())
 
-    def close(self) -> None:
-        self._events.close()
+    def _add_event(self, **fields: Any) -> None:
+        with self._events.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def _read(self) -> "csv.DictReader[str]":
         return csv.DictReader(io.StringIO(self._path.read_text("utf-8-sig", errors="replace")))
@@ -70,3 +75,10 @@ class MetricsLog:
         writer.writerows(rows)
         with written_whole(self._path) as file:
             file.write(text.getvalue().encode())
+
+
+def _next_event_file(folder: Path) -> Path:
+    """TensorBoard reads them in the order of their names, whatever the writers' clocks said."""
+    stamps = (path.name.split(".")[3] for path in folder.glob(f"{_EVENTS}.*"))
+    latest = max((int(stamp) for stamp in stamps if stamp.isdecimal()), default=0)
+    return folder / f"{_EVENTS}.{max(int(time.time()), latest + 1)}.fastrl"

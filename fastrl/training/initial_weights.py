@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fastrl.algorithms.learner import Learner
+from fastrl.config.base import RunConfig
 from fastrl.engine import Optimizer, Target
 from fastrl.errors import UsageError
 from fastrl.runs.checkpoints import Stored, open_checkpoint
@@ -17,9 +18,10 @@ from fastrl.runs.state import Slot, put_back, slots_of
 logger = logging.getLogger(__name__)
 
 
-def take_weights(learner: Learner, source: str, *, with_optimizer: bool) -> None:
+def take_weights(learner: Learner, config: RunConfig) -> None:
     """The policy must fit. Critics and normalisers come along where the source has the same."""
-    stored = _open(Path(source).expanduser())
+    assert config.init_from is not None
+    stored = _open(Path(config.init_from).expanduser())
     _require_same_policy(stored, learner)
     slots = list(slots_of(learner, with_episodes=False, prefix="loop.learner."))
     own = {tensor.data_ptr() for tensor in learner.policy.state_dict().values()}
@@ -33,15 +35,17 @@ def take_weights(learner: Learner, source: str, *, with_optimizer: bool) -> None
             put_back(slot, stored.state)
     for target in {slot.owner for slot in slots if isinstance(slot.owner, Target)}:
         target.follow(torch.ones((), device=target.weights.device))
-    if with_optimizer:
+    if config.init_optimizer:
         try:
+            kinds = [each.kind for each in config.optimizers]
+            if (theirs := stored.facts.get("optimizer_kinds", [])) != kinds:
+                raise ValueError(f"it has {theirs}, not {kinds}")
             for slot in slots:
                 if isinstance(slot.owner, Optimizer):
                     put_back(slot, stored.state)
         except ValueError as error:
             raise UsageError(
-                f"init_optimizer needs a run with the same optimizers, but as for {stored.path}, "
-                f"{error}"
+                f"init_optimizer needs the same optimizers, but in {stored.path} {error}"
             ) from error
 
 

@@ -20,5 +20,6 @@ class Job:
     encoder: Encoder | None = None
     goal_reward: GoalReward | None = None
     callbacks: Sequence[Callback] = ()
+    loop: str | None = None  # In place of the config's.
     first_step: int = 0  # Where the count of new environments begins; above 0 after a resume.
     created: float = field(default_factory=time.perf_counter)

@@ -46,6 +46,7 @@ class Loop:
     buffer: ReplayBuffer | None = None  # Checkpoints hold it.
     # Why a resumed run would not repeat an unbroken one, if so. It completes "because ...".
     why_inexact: str | None = None
+    why_ended: str | None = None  # Set once there is no more experience; the run's `stopped_by`.
 
     def __init__(self, job: Job, closing: ExitStack, spec: EnvSpec, env_cores: int = 0) -> None:
         recipe, config = job.recipe, job.recipe.config
@@ -138,7 +139,7 @@ def prepared(job: Job) -> Iterator[Loop]:
     """A loop that is ready to advance. Its threads and processes end with the block."""
     with ExitStack() as closing:
         try:
-            loop = loop_type(job.recipe.config)(job, closing)
+            loop = pkgutil.resolve_name(job.loop or job.recipe.config.loop)(job, closing)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise UsageError(str(error)) from error
         yield loop

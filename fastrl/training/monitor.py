@@ -128,10 +128,6 @@ class Monitor:
         if has_news or self._saving.done_at < steps or not steps:
             self._save(cut_short=cut_short)
 
-    def close(self) -> None:
-        self._clock_stop = self._clock_stop or time.perf_counter()
-        self._log.close()
-
     def _listen(self, listeners: list[Callable[[Run, TransitionBatch], None]]) -> None:
         def deliver(batch: TransitionBatch) -> None:
             for listener in listeners:

@@ -40,6 +40,7 @@ class Saver:
         facts: dict[str, Any] = self._facts() | {
             "first_step": loop.job.first_step,
             "actions": actions,
+            "optimizer_kinds": [each.kind for each in config.optimizers],
             "has_replay": loop.buffer is not None and config.save_replay,
             "why_inexact": self._why_inexact(cut_short, has_actions=actions is not None),
         }

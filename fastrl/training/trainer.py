@@ -6,7 +6,7 @@ import shlex
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def begin(loop: Loop) -> None:
     for caution in *config.cautions(), *_image_cautions(loop):
         logger.warning(caution)
     if config.init_from is not None:
-        take_weights(loop.learner, config.init_from, with_optimizer=config.init_optimizer)
+        take_weights(loop.learner, config)
 
 
 def require_watchable(loop: Loop) -> None:
@@ -70,11 +70,11 @@ def train_loop(loop: Loop, folder: RunFolder, saver: Saver, stored: Stored | Non
     with ExitStack() as ending:
         for callback in job.callbacks:
             ending.callback(callback.close)
-        with closing(Monitor(run, loop, policy, saver)) as monitor:
-            if stored:
-                restore(monitor, "monitor", stored)
-            folder.summary.unlink(missing_ok=True)
-            _train_and_summarize(run, loop, monitor, saver)
+        monitor = Monitor(run, loop, policy, saver)
+        if stored:
+            restore(monitor, "monitor", stored)
+        folder.summary.unlink(missing_ok=True)
+        _train_and_summarize(run, loop, monitor, saver)
         for callback in job.callbacks:
             callback.on_end(run)
     return run
@@ -147,6 +147,8 @@ def _train(run: Run, loop: Loop, monitor: Monitor) -> None:
                 is_advancing = True
                 _advance(loop)
                 is_advancing = False
+                if loop.why_ended:
+                    run.stop(loop.why_ended)
                 monitor.after_update()
                 signals.lap()
             signals.stand_by()

@@ -119,6 +119,8 @@ TESTED_ELSEWHERE = {
     *("device", "threads", "precision", "compile", "collect", "eval_every", "eval_episodes"),
     *("retry_seeds", "retry_below", "init_from", "init_optimizer", "target_return", "time_limit"),
     *("keep_checkpoints", "save_replay", "exact_resume_steps"),
+    *("workers", "ray_address", "eval_workers", "sync_every"),
+    *("worker_episodes", "worker_exploration"),
 }
 
 

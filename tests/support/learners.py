@@ -8,7 +8,7 @@ import torch
 
 from fastrl.algorithms.learner import Setup, empty_rollout
 from fastrl.algorithms.temporal_difference import Transitions
-from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.config.on_policy import RolloutConfig
 from fastrl.config.registry import ALGORITHMS, find_algorithm, register
 from fastrl.engine import Compiler
 from fastrl.nets.inputs import as_tensors
@@ -61,7 +61,7 @@ class Rig:
         algorithm = find_algorithm(algo)
         self.spec, self.rng = spec, np.random.default_rng(1)
         self.config = config = algorithm.config(**{"hidden": (16, 8), **settings})
-        if isinstance(config, OnPolicyConfig):
+        if isinstance(config, RolloutConfig):
             self.data = empty_rollout(spec, config.horizon, config.num_envs)
         else:
             self.data = blank_transitions(spec, config.batch_size)

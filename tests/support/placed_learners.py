@@ -18,7 +18,7 @@ from learners import (
 from fastrl.algorithms.learner import Setup, empty_rollout
 from fastrl.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from fastrl.collect.host_copy import HostCopy
-from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.config.on_policy import RolloutConfig
 from fastrl.config.registry import find_algorithm
 from fastrl.engine import Compiler
 from fastrl.nets.precision import with_precision
@@ -65,7 +65,7 @@ class PlacedRig:
         shared = {"hidden": (16, 8), "num_envs": 4, "optimizer": "sgd", "lr": 0.01}
         self.config = config = algorithm.config(**shared | settings | more)
         self._rng, self._rounds = np.random.default_rng(1), 0
-        if isinstance(config, OnPolicyConfig):
+        if isinstance(config, RolloutConfig):
             self.feeder, around = None, None
             data = self._rollout = empty_rollout(self.spec, config.horizon, config.num_envs)
         else:

@@ -28,8 +28,8 @@ def with_actions(space):
         ("ppo", Drift, {"preset": "best"}, "choose from auto, none"),
         ("ppo", Drift, {"callbacks": [print]}, "fastrl.Callback"),
         ("dqn", "Pendulum-v1", {}, "continuous actions of Pendulum-v1; these do: ppo, a2c, ddpg"),
-        ("sac", "CartPole-v1", {}, "these do: ppo, a2c, dqn$"),
-        ("dqn", partial(Match, action="multi"), {}, "multi-discrete .* these do: ppo, a2c$"),
+        ("sac", "CartPole-v1", {}, "these do: ppo, a2c, dqn, vpg"),
+        ("dqn", partial(Match, action="multi"), {}, "multi-discrete .* these do: ppo, a2c, vpg"),
         ("td3", with_actions(box(1, low=-np.inf, high=np.inf)), {}, "finite in float32"),
         ("ddpg", with_actions(box(1, low=0, high=np.inf)), {}, "finite in float32"),
         ("sac", with_actions(box(1, low=-3.4e38, high=3.4e38)), {}, "finite in float32"),
@@ -111,4 +111,4 @@ def test_weights_that_the_last_update_broke_are_not_saved(train, tmp_path):
     reckless = {"optimizer": "sgd", "lr": 1e38, "weight_decay": 1e38}
     with pytest.raises(TrainingError, match="weight non-finite"):
         train("a2c", Drift, steps=1, out=tmp_path, **reckless)
-    assert not any((tmp_path / "checkpoints").iterdir())
+    assert not any((tmp_path / "checkpoints").glob("*.safetensors"))

@@ -1,6 +1,5 @@
 """What a run leaves behind, and what can be done with it."""
 
-import csv
 import json
 from functools import partial
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 from learners import weights_of
 from probe_envs import Drift, Match
+from stored_runs import rows_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from toy_envs import Scripted
@@ -16,11 +16,6 @@ from toy_envs import Scripted
 import fastrl
 from fastrl import UsageError
 from fastrl.config import A2CConfig
-
-
-def rows_of(run):
-    with (run.path / "metrics.csv").open() as file:
-        return list(csv.DictReader(file))
 
 
 def test_run_folder(train, tmp_path):

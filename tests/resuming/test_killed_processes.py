@@ -1,0 +1,86 @@
+"""Real training processes, ended by signals."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+from stored_runs import assert_same_learner, rows_of, steps_in_tensorboard, untimed_rows
+
+import fastrl
+from fastrl.cli import main
+
+COMMON = "--preset none --threads 1 --hidden 8 --eval-episodes 1 --normalize-obs"
+BURSTS = "--steps 3000 --checkpoint-every 90 --learning-starts 50 --batch-size 8 --compile off"
+RUNS = {
+    "ppo": "ppo CartPole-v1 --steps 20000 --checkpoint-every 300 --horizon 16 --lr-schedule linear",
+    "dqn": f"dqn CartPole-v1 {BURSTS} --replay prioritized --n-step 3 --num-envs 3",
+    "sac": f"sac Pendulum-v1 {BURSTS} --train-every 12",
+}
+
+
+def command_for(algo, out):
+    return ["train", *RUNS[algo].split(), *COMMON.split(), "--resume", "--out", str(out)]
+
+
+@contextmanager
+def training(command):
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "fastrl", *command],
+        stdout=subprocess.PIPE,
+        text=True,
+        # A test run that was started in the background hands down an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_rows(process, out, count):
+    metrics = out / "metrics.csv"
+    while not metrics.exists() or metrics.read_bytes().count(b"\n") <= count:
+        assert process.poll() is None
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("algo", RUNS)
+def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(algo, tmp_path, capsys):
+    unbroken, out, rng = tmp_path / "unbroken", tmp_path / "killed", random.Random(algo)
+    assert main(command_for(algo, unbroken)) == 0
+    for rows in rng.randrange(2, 20), rng.randrange(25, 45), rng.randrange(50, 65):
+        with training(command_for(algo, out)) as process:
+            wait_for_rows(process, out, rows)
+            time.sleep(rng.uniform(0, 0.01))
+        assert process.returncode == -signal.SIGKILL
+    capsys.readouterr()
+    assert main(["resume", str(out)]) == 0
+    output = capsys.readouterr().out
+    assert "Resuming at step" in output
+    assert "fresh episodes" not in output
+    assert_same_learner(out, unbroken)
+    assert untimed_rows(out) == untimed_rows(unbroken)
+    assert steps_in_tensorboard(out) == [int(row["env_steps"]) for row in rows_of(out)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_that_the_run_is_at(number, tmp_path):
+    unbroken, out = tmp_path / "unbroken", tmp_path / "signalled"
+    with training([*command_for("dqn", out), "--checkpoint-every", "0"]) as process:
+        wait_for_rows(process, out, 5)
+        process.send_signal(signal.SIGSTOP)  # So that it cannot finish meanwhile.
+        with pytest.raises(fastrl.UsageError, match="another process is training"):
+            fastrl.resume(out)
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        output = process.communicate(timeout=60)[0]
+    summary = json.loads((out / "summary.json").read_text())
+    assert (process.returncode, summary["status"]) == (128 + number, "interrupted")
+    assert f"Saved at step {summary['steps']:,}. Go on with: fastrl resume {out}" in output
+    assert main(command_for("dqn", out)) == main(command_for("dqn", unbroken)) == 0
+    assert_same_learner(out, unbroken)
