@@ -3,17 +3,20 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from fastrl.cli.flags import EnvOptions, env_options, named_function, parse
 from fastrl.errors import unknown_name
 
+if TYPE_CHECKING:
+    from fastrl.collect.evaluation import Evaluation
+
 
 @dataclass(frozen=True)
-class _EvalFlags:
-    """Play a stored policy's likeliest actions, and report its returns."""
+class PlayFlags:
+    """Of each command that plays a stored policy."""
 
     run: Positional[Path]
     """The run folder."""
@@ -28,30 +31,48 @@ class _EvalFlags:
     env_option: EnvOptions = ()
     encoder: str | None = None
     """module:name of the encoder that the run was trained with."""
+
+    def keywords(self) -> dict[str, Any]:
+        return {
+            "episodes": self.episodes,
+            "seed": self.seed,
+            "checkpoint": self.checkpoint,
+            "env": self.env,
+            "env_option": env_options(self.env_option),
+            "encoder": named_function(self.encoder, "encoder"),
+        }
+
+
+@dataclass(frozen=True)
+class _EvalFlags(PlayFlags):
+    """Play a stored policy's likeliest actions, and report its returns."""
+
+    render: FlagCreatePairsOff[bool] = False
+    """Show the episodes in a window, one after another. Closing it ends them."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
 
 
 def evaluate(arguments: list[str]) -> None:
-    """Report the returns of a stored policy."""
+    """Report the returns of a stored policy, or watch it play."""
     flags: _EvalFlags = parse(_EvalFlags, arguments, "fastrl eval")
-    from fastrl.api import policies
-
-    result = policies.evaluate(
-        flags.run,
-        episodes=flags.episodes,
-        seed=flags.seed,
-        checkpoint=flags.checkpoint,
-        env=flags.env,
-        env_option=env_options(flags.env_option),
-        encoder=named_function(flags.encoder, "encoder"),
-    )
-    mean, deviation = result.mean_return, result.std_return
-    if flags.json:
-        print(json.dumps({"mean_return": mean, "std_return": deviation, **asdict(result)}))
+    if flags.render:
+        from fastrl.api.shipping import watch as play
     else:
-        success = "" if result.success_rate is None else f", {result.success_rate:.0%} successful"
-        print(f"return {mean:,.1f} ± {deviation:,.1f} over {len(result.returns)} episodes{success}")
+        from fastrl.api.policies import evaluate as play
+
+    result = play(flags.run, **flags.keywords())
+    if flags.json:
+        mean, std = (result.mean_return, result.std_return) if result.returns else (None, None)
+        print(json.dumps({"mean_return": mean, "std_return": std, **asdict(result)}))
+    else:
+        print(describe_returns(result) if result.returns else "closed before an episode ended")
+
+
+def describe_returns(result: "Evaluation") -> str:
+    episodes = f"{len(result.returns)} episode{'s' if len(result.returns) > 1 else ''}"
+    success = "" if result.success_rate is None else f", {result.success_rate:.0%} successful"
+    return f"return {result.mean_return:,.1f} ± {result.std_return:,.1f} over {episodes}{success}"
 
 
 @dataclass(frozen=True)

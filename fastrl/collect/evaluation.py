@@ -2,10 +2,12 @@
 
 import statistics
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fastrl.collect.actor import make_actor
 from fastrl.envs import Envs, Episode
+from fastrl.envs.rendered import ViewerClosedError
 from fastrl.nets.policy import Policy
 
 
@@ -39,13 +41,14 @@ def play(policy: Policy, envs: Envs, episodes: int) -> Evaluation:
     actor = make_actor(policy)
     owed = [len(range(env, episodes, envs.num_envs)) for env in range(envs.num_envs)]
     played: list[Episode] = []
-    obs = envs.reset()
-    while len(played) < episodes:
-        obs = envs.step(policy.mapping.in_env_units(actor(obs, None)[0])).obs
-        for episode in envs.pop_episodes():
-            if owed[episode.env]:
-                owed[episode.env] -= 1
-                played.append(episode)
+    with suppress(ViewerClosedError):
+        obs = envs.reset()
+        while len(played) < episodes:
+            obs = envs.step(policy.mapping.in_env_units(actor(obs, None)[0])).obs
+            for episode in envs.pop_episodes():
+                if owed[episode.env]:
+                    owed[episode.env] -= 1
+                    played.append(episode)
     played.sort(key=lambda episode: episode.env)
     return Evaluation(
         returns=[episode.score for episode in played],

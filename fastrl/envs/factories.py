@@ -21,15 +21,19 @@ def find_factory(
     source: EnvName | Callable[..., GymEnv],
     options: Mapping[str, Any],
     max_episode_steps: int | None,
+    *,
+    renders: bool = False,
 ) -> Factory:
     """A function of no arguments, which can be sent to a worker process."""
     if isinstance(source, EnvName):
         if source.kind == "gym":
             if source.module:
                 import_module(source.module)
-            return _registered_factory(source.target, options, max_episode_steps)
+            return _registered_factory(source.target, options, max_episode_steps, renders)
         source = import_function(f"{source.module}:{source.target}", "factory")
     _check_options(source, options)
+    if renders:
+        options = _with_render_mode(source, options)
     return functools.partial(_call_factory, source, dict(options), max_episode_steps)
 
 
@@ -43,7 +47,7 @@ def cannot_start(what: str, error: Exception) -> UsageError:
 
 
 def _registered_factory(
-    env_id: str, options: Mapping[str, Any], max_episode_steps: int | None
+    env_id: str, options: Mapping[str, Any], max_episode_steps: int | None, renders: bool
 ) -> Factory:
     if env_id not in gymnasium.registry:
         raise unknown_name("Gymnasium environment", env_id, gymnasium.registry)
@@ -59,6 +63,8 @@ def _registered_factory(
     except Exception as error:
         raise cannot_start(f"cannot load {env_id}", error) from error
     _check_options(creator, options)
+    if renders:
+        options = _with_render_mode(creator, options)
     keywords = {"max_episode_steps": max_episode_steps, "disable_env_checker": True, **options}
     return functools.partial(gymnasium.make, entry, **keywords)
 
@@ -70,6 +76,15 @@ def _call_factory(
     if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
         raise UsageError(f"the factory must return one gymnasium.Env, not {type(env).__name__}")
     return TimeLimit(env, max_episode_steps) if max_episode_steps else env
+
+
+def _with_render_mode(creator: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A creator that does not take one may still choose it by itself."""
+    try:
+        _check_options(creator, {"render_mode": None})
+    except UsageError:
+        return options
+    return {**options, "render_mode": "rgb_array"}
 
 
 def _check_options(creator: Any, options: Mapping[str, Any]) -> None:

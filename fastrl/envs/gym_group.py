@@ -126,6 +126,12 @@ class GymGroup:
             return OwnGoalReward(compute_reward, fields["achieved_goal"].shape)
         return None
 
+    def render(self) -> Any:
+        return self._envs[0].render()
+
+    def frame_rate(self) -> Any:
+        return self._envs[0].metadata.get("render_fps")
+
     def close(self) -> None:
         self._closing.close()
 

@@ -1,7 +1,7 @@
 """Builds a batch of environments from a name or a factory."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -12,6 +12,7 @@ from fastrl.envs.batch import Envs
 from fastrl.envs.factories import find_factory
 from fastrl.envs.gym_group import GymGroup
 from fastrl.envs.names import EnvName, EnvSource, canonical_name, parse_name
+from fastrl.envs.rendered import RenderedSimulator, Viewer
 from fastrl.envs.retries import with_retries
 from fastrl.envs.simulator import Simulator
 from fastrl.envs.workers import WorkerGroups
@@ -33,6 +34,7 @@ def make_envs(
     batch_size: int | None = None,
     retry_seeds: float = 0.0,
     retry_below: float | None = None,
+    viewer: Viewer | None = None,
 ) -> Envs:
     """`num_envs` copies of one environment, each with its own seed.
 
@@ -40,7 +42,8 @@ def make_envs(
     Gymnasium environments over; neither changes what happens in them. `options` go to the
     environment's constructor. `evaluation` turns off Atari's episodic life and reward clipping.
     `batch_size` is how many steps `recv` waits for, by default one of every environment.
-    The last two are those of `RetriedSeeds`.
+    `retry_seeds` and `retry_below` are those of `RetriedSeeds`. A `viewer` is shown each frame of
+    the first environment.
     """
     # The upper limits keep a slip of the finger from exhausting memory or EnvPool's int32.
     num_envs = _checked_count("num_envs", num_envs, 1, 1_000_000)
@@ -57,7 +60,7 @@ def make_envs(
     seeds = env_seeds(seed, num_envs)
     info_keys = tuple(info_keys)
 
-    simulator: Simulator
+    make: Callable[[], Simulator]
     if isinstance(parsed, EnvName) and parsed.kind == "envpool":
         from fastrl.envs.pool import PoolSimulator  # Imports EnvPool.
 
@@ -71,7 +74,8 @@ def make_envs(
                 f"{name} runs on EnvPool, which ignores the seed of a reset, and --retry-seeds "
                 f"needs that; leave it out, or name Gymnasium's own version as gym:{name}"
             )
-        simulator = PoolSimulator(
+        make = partial(
+            PoolSimulator,
             name,
             seeds=seeds,
             batch_size=batch_size,
@@ -81,13 +85,15 @@ def make_envs(
             history=history,
             info_keys=info_keys,
             evaluation=evaluation,
+            renders=viewer is not None,
         )
     else:
-        factory = find_factory(parsed, options, max_episode_steps)
+        factory = find_factory(parsed, options, max_episode_steps, renders=viewer is not None)
         if retry_seeds:
             factory = partial(with_retries, factory, retry_seeds, retry_below)
-        if workers:
-            simulator = WorkerGroups(
+        if workers and not viewer:
+            make = partial(
+                WorkerGroups,
                 factory,
                 name=name,
                 seeds=seeds,
@@ -96,9 +102,9 @@ def make_envs(
                 batch_size=batch_size,
             )
         else:
-            simulator = GymGroup(factory, name=name, seeds=seeds, info_keys=info_keys)
+            make = partial(GymGroup, factory, name=name, seeds=seeds, info_keys=info_keys)
     return Envs(
-        simulator,
+        RenderedSimulator(make, name, viewer) if viewer else make(),
         name=name,
         num_envs=num_envs,
         batch_size=batch_size,

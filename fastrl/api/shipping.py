@@ -1,0 +1,74 @@
+"""Taking a stored policy elsewhere: into an ONNX file, a video, or a window."""
+
+from pathlib import Path
+from typing import Any
+
+from fastrl.api.policies import load_policy
+from fastrl.api.stored import PathLike, read_run
+from fastrl.collect.evaluation import Evaluation
+from fastrl.envs import EnvSource
+from fastrl.errors import UsageError
+from fastrl.nets.trunk import Encoder
+from fastrl.runs.folder import Checkpoint
+from fastrl.runs.onnx_file import write_onnx
+from fastrl.runs.video import video_writer
+from fastrl.runs.window import window
+from fastrl.training.environments import Evaluator
+from fastrl.training.seeds import Stream
+
+
+def export(
+    run: PathLike, out: PathLike, *, checkpoint: Checkpoint = "last", encoder: Encoder | None = None
+) -> None:
+    """Writes a stored policy as ONNX, after checking it against `act`. It needs no environment."""
+    write_onnx(_file_to_write(out), load_policy(run, checkpoint=checkpoint, encoder=encoder))
+
+
+def record_video(
+    run: PathLike,
+    out: PathLike,
+    *,
+    episodes: int = 1,
+    seed: int | None = None,
+    fps: float | None = None,
+    checkpoint: Checkpoint = "last",
+    env: EnvSource | None = None,
+    env_option: dict[str, Any] | None = None,
+    encoder: Encoder | None = None,
+) -> Evaluation:
+    """Films a stored policy into an .mp4 or .gif file, and gives the returns of those episodes."""
+    env, config = read_run(
+        run, "record", env, eval_episodes=episodes, seed=seed, env_option=env_option
+    )
+    policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
+    with video_writer(_file_to_write(out), fps) as viewer:
+        return Evaluator(policy, env, config)(Stream.FINAL_EVALUATION, viewer)
+
+
+def watch(
+    run: PathLike,
+    *,
+    episodes: int | None,
+    seed: int | None,
+    checkpoint: Checkpoint,
+    env: EnvSource | None,
+    env_option: dict[str, Any] | None,
+    encoder: Encoder | None,
+) -> Evaluation:
+    """Plays in a window. If that is closed, the result has the episodes so far, if any."""
+    env, config = read_run(
+        run, "eval", env, eval_episodes=episodes, seed=seed, env_option=env_option
+    )
+    policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
+    with window(f"fastrl: {Path(run).resolve().name}") as viewer:
+        return Evaluator(policy, env, config)(Stream.FINAL_EVALUATION, viewer)
+
+
+def _file_to_write(out: PathLike) -> Path:
+    """Finds out before the work what would otherwise show after it."""
+    path = Path(out).expanduser()
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; name a file to write")
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    return path

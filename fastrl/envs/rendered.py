@@ -1,0 +1,93 @@
+"""One environment that hands each of its frames to a viewer."""
+
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from fastrl.envs.shared_rows import nameless_file
+from fastrl.envs.simulator import Outcome, Simulator
+from fastrl.envs.worker_handle import Listener, Worker, stop_workers
+from fastrl.errors import TrainingError, UsageError
+from fastrl.spec import Array, Observations
+
+Viewer: TypeAlias = Callable[[Array, float], None]  # (uint8 [H, W, 3], frames per second)
+
+_OPENGL_REMEDY = (
+    ". MuJoCo needs OpenGL through EGL to render; "
+    "on Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri"
+)
+
+
+class ViewerClosedError(Exception):
+    """A viewer raises this when it wants no more frames."""
+
+
+class RenderedSimulator:
+    """Runs in a worker, because MuJoCo ends the process in which it finds no OpenGL."""
+
+    cores = 1
+
+    def __init__(self, make: Callable[[], Simulator], name: str, viewer: Viewer) -> None:
+        try:
+            pickled = pickle.dumps(CloudpickleWrapper(make))
+        except Exception as error:
+            raise UsageError(
+                f"{name} cannot be sent to the process that renders it: {error}; "
+                "create that object inside the factory"
+            ) from error
+        self._viewer = viewer
+        self._has_rendered = False
+        memory = nameless_file()
+        try:
+            self._worker = Worker(0, range(1), memory)
+        finally:
+            os.close(memory)
+        self._worker.label = f"rendering {name}"
+        self._listener = Listener({self._worker.calls: self._worker})
+        try:
+            started = self._call("start", pickled)
+        except BaseException:
+            self.close()
+            raise
+        self.spec, self.episode_limit, self.blank_action, self._frame_rate = started
+
+    def reset(self) -> Observations:
+        return self._shown("reset")
+
+    def send(self, actions: Array, envs: Array | None) -> None:
+        self._actions = actions
+
+    def recv(self) -> Outcome:
+        return self._shown("step", self._actions)
+
+    def keep_info(self) -> None:
+        raise NotImplementedError("a rendered environment is only played, and gives no info")
+
+    def info_names(self) -> list[str]:
+        return []
+
+    def goal_reward(self) -> None:
+        return None
+
+    def close(self) -> None:
+        stop_workers([self._worker])
+
+    def _shown(self, *request: Any) -> Any:
+        answer, frame = self._call(*request)
+        self._has_rendered = True
+        self._viewer(frame, self._frame_rate)
+        return answer
+
+    def _call(self, *request: Any) -> Any:
+        try:
+            self._worker.call("on_stage", request)
+            while not self._listener.wait():
+                pass
+            return self._worker.receive(self._worker.calls)
+        except TrainingError as error:
+            if self._has_rendered or self._worker.process.returncode is None:
+                raise
+            raise UsageError(f"{error} before the first frame{_OPENGL_REMEDY}") from None

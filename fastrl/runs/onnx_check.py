@@ -1,0 +1,103 @@
+"""Compares an ONNX model, as onnxruntime runs it, with the policy that it was made from."""
+
+import numpy as np
+import torch
+
+from fastrl.errors import UsageError
+from fastrl.extras import require
+from fastrl.nets.distributions import ActionValues, Categorical, forbid
+from fastrl.nets.inputs import as_tensors
+from fastrl.nets.policy import Policy
+from fastrl.spec import MASK_KEY, SOLE_KEY, Array, BoxActions, DiscreteActions, Observations
+
+BATCH_SIZES = 1, 3, 64
+TOLERANCE = 1e-4  # Two runtimes add up a layer's products in different orders.
+
+
+def require_agreement(model: bytes, policy: Policy) -> None:
+    onnxruntime = require("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4  # Its errors arrive as exceptions too.
+    rng = np.random.default_rng(0)
+    batches = [likely_observations(policy, rng, rows) for rows in BATCH_SIZES]
+    try:
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        answers = [session.run(None, obs)[0] for obs in batches]
+    except Exception as error:  # Its own have no other common base.
+        raise UsageError(f"onnxruntime cannot run the exported policy: {error}") from error
+    for obs, found in zip(batches, answers, strict=True):
+        expected = policy.act(obs if policy.spec.is_dict else obs[SOLE_KEY], mask=obs.get(MASK_KEY))
+        if found.shape != expected.shape:
+            difference = f"shape {found.shape} in place of {expected.shape}"
+        elif (wrong := ~_agrees(policy, obs, found, expected)).any():
+            difference = f"{found[wrong.argmax()]} in place of {expected[wrong.argmax()]}"
+        else:
+            continue
+        raise UsageError(
+            f"the exported policy acts differently, so it was not written: for a batch of "
+            f"{len(expected)}, onnxruntime gives {difference}"
+        )
+
+
+def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> Observations:
+    """Vectors lie where the normaliser has seen them; elsewhere it would clip them all alike."""
+    spec, normalizer = policy.spec, policy.inputs.normalizer
+    obs = spec.zeros(rows)
+    first_column = 0
+    for key, field in spec.fields.items():
+        shape, dtype = obs[key].shape, obs[key].dtype
+        if field.kind == "image":
+            values = rng.integers(256, size=shape)
+        elif field.kind == "category":
+            columns = rng.integers(field.sizes, size=(rows * spec.history, len(field.sizes)))
+            values = columns + field.starts
+        else:
+            values = rng.standard_normal((rows, spec.size_of(key)))
+            if normalizer is not None and key in policy.inputs.vector_keys:
+                own = slice(first_column, first_column := first_column + spec.size_of(key))
+                values = normalizer.mean.numpy()[own] + values / normalizer.scale.numpy()[own]
+            if dtype.kind == "b":
+                values = values > 0.5
+            else:
+                limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+                values = values.clip(limits.min, limits.max)
+        obs[key][:] = values.reshape(shape)
+    if isinstance(spec.actions, DiscreteActions) and spec.masked:
+        obs[MASK_KEY] = rng.random(obs[MASK_KEY].shape) < 0.5
+        sizes = np.array(spec.actions.sizes)
+        legal = sizes.cumsum() - sizes + rng.integers(sizes, size=(rows, len(sizes)))
+        np.put_along_axis(obs[MASK_KEY], legal, True, axis=1)
+    return obs
+
+
+def _agrees(policy: Policy, obs: Observations, found: Array, expected: Array) -> Array:
+    """bool [N]."""
+    actions, rounding = policy.spec.actions, found.dtype
+    found, expected = (each.reshape(len(each), -1) for each in (found, expected))
+    if isinstance(actions, BoxActions):
+        found, expected, bounded = found.astype(float), expected.astype(float), actions.bounded()
+        unit = np.maximum(1, np.abs(expected).max(axis=0))
+        unit[bounded] = np.array(actions.high)[bounded] - np.array(actions.low)[bounded]
+        allowed = TOLERANCE * unit + float(np.finfo(rounding).eps) * np.abs(expected)
+        return (np.abs(found - expected) <= allowed).all(axis=1)
+    is_same = (found == expected).all(axis=1)
+    return is_same if is_same.all() else _is_as_good(policy, obs, found - np.array(actions.starts))
+
+
+@torch.no_grad()
+def _is_as_good(policy: Policy, obs: Observations, indices: Array) -> Array:
+    """Rounding decides between two choices that score the same, and either is right."""
+    tensors = as_tensors(obs)
+    distribution = policy(tensors)
+    if isinstance(distribution, Categorical):
+        choices = distribution.log_probs
+    else:
+        assert isinstance(distribution, ActionValues)
+        choices = [forbid(distribution.values, tensors.get(MASK_KEY))]
+    is_good = np.ones(len(indices), bool)
+    for scores, index in zip(choices, indices.T, strict=True):
+        best = scores.amax(1, keepdim=True)
+        is_best = (scores >= best - 1e-5 * best.abs().clamp(min=1)).numpy()
+        is_good &= (is_best & (np.arange(scores.shape[1]) == index[:, None])).any(axis=1)
+    return is_good
