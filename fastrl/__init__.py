@@ -8,6 +8,7 @@ from fastrl.version import __version__
 
 if TYPE_CHECKING:
     from fastrl.api.policies import evaluate, load_policy
+    from fastrl.api.shipping import export, record_video
     from fastrl.api.training import resume, train
     from fastrl.collect.evaluation import Evaluation
     from fastrl.envs import Episode
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # These import torch, which the buffers and `--help` do without.
 _IMPORTED_LATE = {
     "api.policies": ("evaluate", "load_policy"),
+    "api.shipping": ("export", "record_video"),
     "api.training": ("resume", "train"),
     "collect.evaluation": ("Evaluation",),
     "envs": ("Episode",),
@@ -35,7 +37,9 @@ __all__ = [
     "UsageError",
     "__version__",
     "evaluate",
+    "export",
     "load_policy",
+    "record_video",
     "resume",
     "train",
 ]

@@ -13,6 +13,7 @@ import numpy as np
 from fastrl.envs.factories import cannot_start
 from fastrl.envs.gym_group import GymGroup
 from fastrl.envs.shared_rows import SharedRows
+from fastrl.envs.stage import Stage
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array
 
@@ -48,6 +49,7 @@ class _Service:
     def __init__(self, memory: int) -> None:
         self._memory = memory
         self._has_started = False
+        self._stage = Stage()
 
     def answer(self, method: str, arguments: tuple[Any, ...]) -> bytes:
         try:
@@ -89,7 +91,12 @@ class _Service:
     def reset(self) -> None:
         self._rows.write_obs(self._envs, self._group.reset())
 
+    def on_stage(self, method: str, *arguments: Any) -> Any:
+        """A worker for a `RenderedSimulator` gets only these calls."""
+        return getattr(self._stage, method)(*arguments)
+
     def close(self) -> None:
+        self._stage.close()
         if self._has_started:
             self._group.close()
 
