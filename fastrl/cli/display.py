@@ -1,19 +1,23 @@
 """Shows a run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
 import datetime
+import itertools
 import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from fastrl.experiments import trainee
+from fastrl.experiments.side_by_side import Show
 from fastrl.training.run import Callback, Run
 
 _SECONDS_PER_FRAME = 0.25
 _SECONDS_PER_PLAIN_LINE = 2.0
+_RUNS_SHOWN = 3
 
 
 class _Display(Callback):
@@ -89,6 +93,28 @@ class _Display(Callback):
         self._bar.console.out(line, highlight=False)
 
 
+class _ManyRuns:
+    def __init__(self, bar: Progress) -> None:
+        self._bar = bar
+        self._task = bar.add_task("starting", total=None)
+        self._next_line, self._said = time.monotonic() + _SECONDS_PER_PLAIN_LINE, ""
+
+    def __call__(self, done: int, total: int, running: dict[str, trainee.Progress]) -> None:
+        parts = [f"{done:,} of {total:,} done"]
+        for name, (steps, latest) in itertools.islice(running.items(), _RUNS_SHOWN):
+            status = f"{steps:,} steps" if steps else "starting"
+            parts.append(
+                f"{name}: {status}" + ("" if latest is None else f", return {latest:,.1f}")
+            )
+        parts += [f"{len(running) - _RUNS_SHOWN} more"] if len(running) > _RUNS_SHOWN else []
+        line = " | ".join(parts)
+        self._bar.update(self._task, completed=done, total=total, description=line)
+        is_due = line != self._said and time.monotonic() >= self._next_line
+        if self._bar.disable and running and is_due:
+            self._next_line, self._said = time.monotonic() + _SECONDS_PER_PLAIN_LINE, line
+            self._bar.console.out(line, highlight=False)
+
+
 class _Notices(logging.Handler):
     """Shows what the library has to say, such as that it is compiling, above the bar."""
 
@@ -102,6 +128,18 @@ class _Notices(logging.Handler):
 
 @contextmanager
 def progress_display() -> Iterator[Callback]:
+    with _bar() as bar, closing(_Display(bar)) as display:
+        yield display
+
+
+@contextmanager
+def many_runs_display() -> Iterator[Show]:
+    with _bar() as bar:
+        yield _ManyRuns(bar)
+
+
+@contextmanager
+def _bar() -> Iterator[Progress]:
     console = Console()
     columns = SpinnerColumn(), BarColumn(None), TextColumn("{task.description}", markup=False)
     bar = Progress(
@@ -111,14 +149,13 @@ def progress_display() -> Iterator[Callback]:
         refresh_per_second=4,
         disable=not console.is_interactive,
     )
-    display, notices, logger = _Display(bar), _Notices(console), logging.getLogger("fastrl")
+    notices, logger = _Notices(console), logging.getLogger("fastrl")
     logger.addHandler(notices)
     if not bar.disable:
         bar.start()
     try:
-        yield display
+        yield bar
     finally:
-        display.close()
         if not bar.disable:
             bar.stop()
         logger.removeHandler(notices)

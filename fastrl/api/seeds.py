@@ -1,0 +1,86 @@
+"""Starting a group of seeds, and continuing one."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from fastrl.api.stored import PathLike
+from fastrl.api.training import make_job, require_same_job, start_or_resume
+from fastrl.config.base import RunConfig
+from fastrl.envs import EnvSource, runs_user_code
+from fastrl.envs.simulator import GoalReward
+from fastrl.errors import UsageError, not_named_again
+from fastrl.experiments.seeds import Group, train_group
+from fastrl.experiments.side_by_side import Show, with_fixed_threads, with_settings
+from fastrl.nets.trunk import Encoder
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.group import GroupFolder, checked_seeds, held
+from fastrl.training.job import Job
+from fastrl.training.run import Callback
+
+
+def train_seeds(
+    algo: str,
+    env: EnvSource,
+    *,
+    seeds: Iterable[int],
+    out: PathLike | None = None,
+    resume: bool = False,
+    config: RunConfig | PathLike | None = None,
+    preset: str | None = None,
+    encoder: Encoder | None = None,
+    goal_reward: GoalReward | None = None,
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
+) -> Group:
+    """As `train`, for each of `seeds`, side by side in other processes.
+
+    Each gets its own copy of the env function, encoder and callbacks. A seed that fails is
+    named in the result's `failures`, and the others go on.
+    """
+    if "seed" in settings:
+        raise UsageError("give either seed or seeds, not both")
+    job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
+    return start_group(job, seeds, out, resume=resume)
+
+
+def start_group(
+    job: Job,
+    seeds: Iterable[object],
+    out: PathLike | None,
+    *,
+    resume: bool,
+    fresh_episodes: bool = False,
+    show: Show | None = None,
+) -> Group:
+    """With `resume`, the seeds join those that the group has."""
+    checked, job = checked_seeds(seeds), with_settings(job, seed=0)
+    if resume and out is None:
+        raise UsageError("resume needs the folder of the group, in --out or out=")
+    folder = GroupFolder.new(job.recipe) if out is None else GroupFolder.at(out)
+    with held(folder.path, folder.config, is_new=out is None):
+        threads = None
+        if folder.config.exists():
+            if not resume:
+                RunFolder.require_free(folder.path)
+            stored, file = folder.read()
+            threads = require_same_job(job, RunFolder(folder.path), file).threads
+            checked = checked_seeds(dict.fromkeys([*stored, *checked]))
+        train = partial(start_or_resume, fresh_episodes=fresh_episodes)
+        return train_group(train, with_fixed_threads(job, threads), folder, checked, show)
+
+
+def stored_group(
+    folder: GroupFolder,
+    env: EnvSource | None,
+    encoder: Encoder | None,
+    goal_reward: GoalReward | None,
+    settings: dict[str, Any],
+) -> tuple[Job, list[int]]:
+    seeds, file = folder.read()
+    if file.algo is None or file.env is None:
+        raise UsageError(f"{file.path} does not name its algo and env")
+    if env is None and runs_user_code(file.env):
+        raise not_named_again("env", file.env, f"fastrl resume {shlex.quote(str(folder.path))} ")
+    return make_job(file.algo, env or file.env, file, None, encoder, goal_reward, settings), seeds

@@ -1,0 +1,88 @@
+"""`fastrl sweep`."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from tyro.conf import Positional, arg
+
+from fastrl.cli.flags import given_settings, named_function, parse, with_settings
+from fastrl.config.base import RunConfig
+from fastrl.config.settings import Rule, Setting
+from fastrl.errors import TrainingError
+
+if TYPE_CHECKING:
+    from fastrl.experiments.sweep import Trial
+
+_TRIALS = Setting("--trials", int, 20, Rule(low=1, high=10_000))
+
+
+@dataclass(frozen=True)
+class _Flags:
+    """Search the [space] table of a config file for the settings with the best return.
+    The same command continues a sweep that was stopped."""
+
+    file: Positional[Path]
+    """A config file that names its algo and env, and has a [space] table."""
+    out: Path | None = None
+    """The sweep's folder; by default runs/sweep-NAME, after the file."""
+    trials: Annotated[str, arg(metavar="INT")] = str(_TRIALS.default)
+    """How many in all; more extend a sweep that has finished."""
+    prune: bool = True
+    """Stop a trial whose evaluations fall below the median of those before it."""
+    env: str | None = None
+    """Your own env must be named here, since a file never imports code."""
+    encoder: str | None = None
+    """module:name of a function from the env's spec to an nn.Module."""
+    goal_reward: str | None = None
+    """For her: module:name of a function from (achieved, desired) goals to rewards."""
+
+
+def sweep(arguments: list[str]) -> None:
+    """Search for the best settings."""
+    schema = with_settings(_Flags, RunConfig, only=("time_limit", "threads", "device", "compile"))
+    flags = parse(schema, arguments, "fastrl sweep")
+    trials = _TRIALS.convert(flags.trials)
+    from fastrl.api.sweeps import read_sweep
+    from fastrl.api.training import start_or_resume
+    from fastrl.cli.display import many_runs_display
+    from fastrl.envs import runs_user_code
+    from fastrl.experiments.sweep import Sweep, best_of
+
+    job, space = read_sweep(
+        flags.file.expanduser(),
+        flags.env,
+        named_function(flags.encoder, "encoder"),
+        named_function(flags.goal_reward, "goal reward"),
+        given_settings(flags, RunConfig, arguments),
+    )
+    out = (flags.out or Path("runs", f"sweep-{flags.file.stem}")).expanduser()
+    search = Sweep(job=job, space=space, path=out, trials=trials, prune=flags.prune)
+    with many_runs_display() as show:
+        ended = search.run(start_or_resume, show, lambda trial: print(_line(trial), flush=True))
+
+    failed = sum(trial.failure is not None for trial in ended)
+    pruned = sum(trial.score is None for trial in ended) - failed
+    print(f"\n{len(ended):,} trials have ended in {out}: {pruned:,} pruned, {failed:,} failed.")
+    if len(ended) < trials:
+        print("The time limit has passed. The same command continues the sweep.")
+    if best := best_of(ended):
+        names = (
+            [job.recipe.algorithm.name, job.recipe.env] if runs_user_code(job.recipe.env) else []
+        )
+        command = ["fastrl", "train", *names, "--config", str(search.best_config)]
+        for flag, name in ("--encoder", flags.encoder), ("--goal-reward", flags.goal_reward):
+            command += [flag, name] if name else []
+        print(f"Best is {_line(best)}\nTrain with: {shlex.join(command)}")
+    elif len(ended) >= trials:
+        raise TrainingError("no trial ended with a return")
+
+
+def _line(trial: "Trial") -> str:
+    values = (
+        f"{n}={x:.4g}" if isinstance(x, float) else f"{n}={x}" for n, x in trial.settings.items()
+    )
+    outcome = "pruned" if trial.score is None else f"return {trial.score:,.1f}"
+    line = f"trial {trial.number} ({' '.join(values)})"
+    return f"{line}: failed: {trial.failure}" if trial.failure else f"{line}: {outcome}"

@@ -1,0 +1,82 @@
+"""Trains one recipe with several seeds, and summarises them."""
+
+import logging
+import math
+import shlex
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fastrl.errors import UsageError
+from fastrl.experiments.side_by_side import Show, SideBySide, Task, with_settings
+from fastrl.experiments.trainee import Ended, Train
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.group import GroupFolder
+from fastrl.runs.statistics import Estimate, estimate
+from fastrl.training.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    path: Path
+    summaries: dict[int, dict[str, Any]]  # Each seed's summary.json; empty if it has none yet.
+    failures: dict[int, str]
+
+    @property
+    def eval_returns(self) -> dict[int, float]:
+        """Of the seeds that have one."""
+        returns = ((seed, summary.get("eval_return")) for seed, summary in self.summaries.items())
+        return {seed: x for seed, x in returns if x is not None and math.isfinite(x)}
+
+    @property
+    def eval_return(self) -> Estimate | None:
+        returns = list(self.eval_returns.values())
+        return estimate(returns) if returns else None
+
+
+def train_group(
+    train: Train, job: Job, folder: GroupFolder, seeds: list[int], show: Show | None
+) -> Group:
+    """The caller holds the folder. Seeds that have reached the job's steps are left alone."""
+    failures: dict[int, str] = {}
+
+    def on_end(seed: int, ended: Ended) -> None:
+        if ended.failure is not None:
+            failures[seed] = ended.failure
+
+    is_new = not folder.config.exists()
+    folder.write(seeds, job.recipe)
+    waiting = [seed for seed in seeds if not _is_finished(folder.run(seed), job)]
+    tasks = (
+        Task(
+            name=f"seed {seed}",
+            job=with_settings(job, seed=seed),
+            out=folder.run(seed).path,
+            on_end=partial(on_end, seed),
+        )
+        for seed in waiting
+    )
+    trainer = SideBySide(train, job, len(seeds), len(seeds) - len(waiting), show)
+    try:
+        trainer.run(
+            tasks, parting=f"Saved. Go on with: fastrl resume {shlex.quote(str(folder.path))}"
+        )
+    except UsageError:
+        if is_new and not any(folder.run(seed).path.exists() for seed in seeds):
+            folder.config.unlink()
+        raise
+    for seed, failure in failures.items():
+        logger.warning("Seed %s failed: %s", seed, failure)
+    summaries = {s: {} if s in failures else folder.run(s).read_summary() for s in seeds}
+    return Group(path=folder.path, summaries=summaries, failures=failures)
+
+
+def _is_finished(run: RunFolder, job: Job) -> bool:
+    try:
+        summary = run.read_summary()
+    except UsageError:  # Its own process meets that too, and reports it as this seed's failure.
+        return False
+    return summary.get("status") == "finished" and summary["steps"] >= job.recipe.config.steps

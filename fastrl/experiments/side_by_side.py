@@ -1,0 +1,219 @@
+"""Trains runs in processes of their own, as many at once as the cores allow."""
+
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import TypeAlias
+
+from fastrl.config.base import RunConfig
+from fastrl.envs import runs_user_code
+from fastrl.errors import UsageError
+from fastrl.experiments.trainee import Ended, Evaluated, Notice, Progress, Train, packed
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.machine import usable_cores
+from fastrl.training.job import Job
+from fastrl.training.signals import Signals
+
+# Gets how many runs have ended, how many there are, and each running one's progress by its name.
+Show: TypeAlias = Callable[[int, int, dict[str, Progress]], None]
+
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 10.0
+_MISTAKES_TO_GIVE_UP = 8
+
+# Ctrl-C reaches the whole process group, and the parent passes it on as SIGTERM.
+_PROGRAM = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+sys.path[:] = sys.argv[3:]
+from fastrl.experiments.trainee import serve
+serve(*map(int, sys.argv[1:3]))
+"""
+
+logger = logging.getLogger(__name__)
+
+
+class HopelessError(UsageError):
+    """No run could start, so the mistake lies in what they share."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    name: str
+    job: Job
+    out: Path
+    on_end: Callable[[Ended], None]  # Not called if a signal cuts the run off.
+    reason_to_stop: Callable[[Evaluated], str | None] = lambda _: None
+
+
+def with_fixed_threads(job: Job, threads: int | None = None) -> Job:
+    """Torch's thread count changes rounding, so it must not follow from a share of the cores."""
+    return with_settings(job, threads=job.recipe.config.threads or threads or 1)
+
+
+def with_settings(job: Job, **settings: object) -> Job:
+    config = replace(job.recipe.config, **settings)  # type: ignore[arg-type]
+    return replace(job, recipe=replace(job.recipe, config=config))
+
+
+def runs_at_once(config: RunConfig, cores: int) -> int:
+    learner = config.threads or 1
+    envs = max(config.env_threads or learner, config.env_workers or 0)
+    return max(1, cores // (learner + envs if config.collect == "async" else max(learner, envs)))
+
+
+class _Trainee:
+    """A new interpreter. Unlike `multiprocessing`, it does not run the user's script again."""
+
+    def __init__(self) -> None:
+        self.task: Task | None = None
+        self.progress = Progress(0, None)
+        self._is_stopping = False
+        self.line, theirs = Pipe()
+        with theirs:
+            arguments = map(str, [os.getpid(), theirs.fileno(), *sys.path])
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # Idle threads that spin for long keep other runs off the cores.
+                env={"GOMP_SPINCOUNT": "10000", **os.environ},
+            )
+
+    def start(self, task: Task, order: bytes) -> None:
+        self.task, self.progress, self._is_stopping = task, Progress(0, None), False
+        with suppress(OSError):  # Its death is reported when it is next heard from.
+            self.line.send(order)
+
+    def stop(self, reason: str) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            with suppress(OSError):
+                self.line.send(reason)
+
+    def hear(self) -> object:
+        """Its next message, if any. A process that it forked may keep a dead one's line open."""
+        has_exited = self.process.poll() is not None
+        with suppress(EOFError, OSError):
+            if self.line.poll():
+                return self.line.recv()
+            if not has_exited:
+                return None
+        self.close()
+        if (code := self.process.returncode) < 0:
+            return Ended(f"its process died of a signal: {signal.strsignal(-code)}")
+        return Ended(f"its process exited with status {code}")
+
+    def close(self, seconds: float | None = _EXIT_SECONDS) -> None:
+        self.line.close()
+        try:
+            self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            self.process.kill()
+            self.process.wait()
+
+
+class SideBySide:
+    """`job` is what the runs share, and its time limit is for all of them together."""
+
+    def __init__(self, train: Train, job: Job, total: int, done: int, show: Show | None) -> None:
+        config = job.recipe.config
+        self._train, self._show = train, show
+        self._total, self._done = total, done
+        self._deadline = job.created + (config.time_limit or math.inf)
+        self._at_once = max(1, min(total - done, runs_at_once(config, usable_cores())))
+        # In sync, the number of EnvPool's threads changes no result.
+        has_share = config.collect == "sync" and config.env_threads is None
+        self._share = {"env_threads": usable_cores() // self._at_once} if has_share else {}
+        # The user's code may keep state, which one run must not inherit from another.
+        has_code = job.encoder is not None or job.goal_reward or job.callbacks
+        self._may_reuse = not (has_code or runs_user_code(job.recipe.env))
+        self._trainees: list[_Trainee] = []
+        self._has_started = done > 0
+        self._mistakes: list[str] = []
+
+    def run(self, tasks: Iterator[Task], *, parting: str) -> None:
+        """Takes each task only when it can start. `parting` is said after a signal."""
+        with Signals(lambda: None) as signals:
+            signals.stand_by()
+            try:
+                while not signals.received and self._start_more(tasks):
+                    wait([trainee.line for trainee in self._busy()], _POLL_SECONDS)
+                    for trainee in self._busy():
+                        while trainee.task and not signals.received and (news := trainee.hear()):
+                            self._take(trainee, trainee.task, news)
+                    if self._show:
+                        running = {t.task.name: t.progress for t in self._trainees if t.task}
+                        self._show(self._done, self._total, running)
+            finally:
+                self._close()
+        if signals.received:
+            logger.warning(parting)
+            signals.raise_received()
+        if self._mistakes and not self._has_started:
+            raise HopelessError(self._mistakes[0])
+
+    def count(self, ended: Ended) -> None:
+        """One more run is over, or could not even become a task."""
+        self._done += 1
+        self._has_started |= not ended.is_mistake
+        self._mistakes += [ended.failure] if ended.failure and ended.is_mistake else []
+
+    def _busy(self) -> list[_Trainee]:
+        return [trainee for trainee in self._trainees if trainee.task]
+
+    def _start_more(self, tasks: Iterator[Task]) -> bool:
+        """Whether any run is under way."""
+        if time.perf_counter() >= self._deadline:
+            for trainee in self._busy():
+                trainee.stop("time_limit")
+        elif self._has_started or len(self._mistakes) < _MISTAKES_TO_GIVE_UP:
+            while len(self._busy()) < self._at_once and (task := next(tasks, None)):
+                self._start(task)
+        return bool(self._busy())
+
+    def _start(self, task: Task) -> None:
+        order = packed(self._train, with_settings(task.job, **self._share), task.out)
+        trainee = next((each for each in self._trainees if not each.task), None)
+        if trainee is None:
+            self._trainees.append(trainee := _Trainee())
+        trainee.start(task, order)
+
+    def _take(self, trainee: _Trainee, task: Task, news: object) -> None:
+        match news:
+            case Progress():
+                trainee.progress = news
+            case Notice(text):
+                logger.warning("%s: %s", task.name, text)
+            case Evaluated() if reason := task.reason_to_stop(news):
+                trainee.stop(reason)
+            case Ended():
+                trainee.task = None
+                if not self._may_reuse or trainee.line.closed:
+                    trainee.close()
+                    self._trainees.remove(trainee)
+                self._has_started |= RunFolder(task.out).config.exists()
+                self.count(news)
+                task.on_end(news)
+
+    def _close(self) -> None:
+        """All are told before any is waited for, so that they save side by side."""
+        for trainee in self._trainees:
+            trainee.line.close()
+            if trainee.task:
+                trainee.process.terminate()
+        for trainee in self._trainees:
+            trainee.close(None if trainee.task else _EXIT_SECONDS)  # Saving may take long.

@@ -1,0 +1,152 @@
+"""The program of a process that trains runs for another, and what the two say to each other."""
+
+import logging
+import os
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from fastrl.collect.evaluation import Evaluation
+from fastrl.config.registry import ALGORITHMS
+from fastrl.errors import TrainingError, UsageError
+from fastrl.training.job import Job
+from fastrl.training.run import Callback, Run
+from fastrl.user_code import user_traceback
+
+Train: TypeAlias = Callable[[Job, Path], Run]
+
+_SECONDS_PER_REPORT = 0.25
+
+
+class Order(NamedTuple):
+    train: Train
+    job: Job
+    out: Path
+    registered: EnvSpec | None  # The user's script may be what registered the env.
+
+
+class Progress(NamedTuple):
+    steps: int
+    episode_return: float | None
+
+
+class Evaluated(NamedTuple):
+    steps: int
+    mean_return: float
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+class Ended(NamedTuple):
+    failure: str | None = None
+    is_mistake: bool = False  # The failure was a UsageError.
+
+
+def packed(train: Train, job: Job, out: Path) -> bytes:
+    """Functions and classes of the user's script go by value, so that it is not run again."""
+    order = Order(train, job, out, gymnasium.registry.get(job.recipe.env.removeprefix("gym:")))
+    try:
+        return pickle.dumps(CloudpickleWrapper(order))  # type: ignore[arg-type]
+    except Exception as error:
+        raise UsageError(
+            f"the env, encoder and callbacks go to other processes, and must be picklable: {error}"
+        ) from error
+
+
+def serve(parent: int, descriptor: int) -> None:
+    """Hears packed orders, and as text the reasons to stop the last one, until the line closes."""
+    os.set_inheritable(descriptor, False)
+    relay = _Relay(Connection(descriptor))
+    logging.getLogger("fastrl").addHandler(_Notices(relay))
+    threading.Thread(target=relay.listen, daemon=True).start()
+    threading.Thread(target=relay.report, args=[parent], daemon=True).start()
+    while order := relay.orders.get():
+        relay.end(_carry_out(order, relay))
+
+
+def _carry_out(order: bytes, relay: "_Relay") -> Ended:
+    try:
+        train, job, out, registered = pickle.loads(order).fn
+        ALGORITHMS.setdefault(job.recipe.algorithm.name, job.recipe.algorithm)
+        if registered:
+            gymnasium.registry[registered.id] = registered
+        train(replace(job, callbacks=[*job.callbacks, relay], created=time.perf_counter()), out)
+    except (UsageError, TrainingError, OSError) as error:
+        return Ended(str(error), isinstance(error, UsageError))
+    except Exception as error:
+        return Ended(user_traceback(error))
+    return Ended()
+
+
+class _Relay(Callback):
+    def __init__(self, line: Connection) -> None:
+        self.orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._line = line
+        self._sending = threading.RLock()
+        self._run: Run | None = None
+        self._reason: str | None = None  # To stop, which may come before the run starts.
+        self._return: float | None = None
+
+    def on_start(self, run: Run) -> None:
+        self._run, self._return = run, None
+        self._stop_if_told()
+
+    def on_log(self, run: Run, metrics: dict[str, float]) -> None:
+        self._return = metrics.get("episode/return", self._return)
+
+    def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
+        self.send(Evaluated(run.steps, evaluation.mean_return))
+
+    def end(self, ended: Ended) -> None:
+        with self._sending:
+            self._run = None
+            self.send(ended)
+
+    def send(self, message: object) -> None:
+        with self._sending, suppress(OSError):  # The run is saved even if no one listens.
+            self._line.send(message)
+
+    def listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                message = self._line.recv()
+                self._reason = message if isinstance(message, str) else None
+                self._stop_if_told()
+                if isinstance(message, bytes):
+                    self.orders.put(message)
+        self.orders.put(None)
+
+    def report(self, parent: int) -> None:
+        """Ends with the parent, as abruptly: the last checkpoint holds, and the lock is freed."""
+        while os.getppid() == parent:
+            with self._sending:
+                if self._run:
+                    self.send(Progress(self._run.steps, self._return))
+            time.sleep(_SECONDS_PER_REPORT)
+        os._exit(1)
+
+    def _stop_if_told(self) -> None:
+        if (run := self._run) and (reason := self._reason):
+            run.stop(reason)
+
+
+class _Notices(logging.Handler):
+    def __init__(self, relay: _Relay) -> None:
+        super().__init__(logging.WARNING)
+        self._relay = relay
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._relay.send(Notice(record.getMessage()))

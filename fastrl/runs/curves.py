@@ -1,0 +1,174 @@
+"""Reads stored runs' metrics, and sorts the runs into sets that differ only in seed."""
+
+import csv
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastrl.config.recipe import read_config_file
+from fastrl.config.registry import ALGORITHMS
+from fastrl.config.settings import NONE, settings_of
+from fastrl.errors import UsageError
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.group import GroupFolder
+from fastrl.spec import Array
+
+_COUNTS = ("env_steps", "gradient_steps")
+_AXES = (*_COUNTS, "train_seconds")
+# They change what is kept of a run or when it stops, not what it learns.
+_BOOKKEEPING = (
+    *("time_limit", "target_return", "env_threads", "eval_every", "log_every", "log_info"),
+    *("checkpoint_every", "keep_checkpoints", "save_replay", "exact_resume_steps"),
+)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    env: str
+    seed: str
+    settings: dict[str, str]  # With the algorithm, and without the seed.
+    columns: dict[str, Array]  # NaN where a row has no value.
+
+    @property
+    def is_offline(self) -> bool:
+        return not self.columns["env_steps"].any()
+
+    def curve(self, x: str, metric: str) -> tuple[Array, Array]:
+        """The rows that have the metric, in order."""
+        steps = "gradient_steps" if self.is_offline else "env_steps"
+        at = self.columns["train_seconds" if x == "seconds" else steps]
+        values = self.columns.get(metric, np.full_like(at, np.nan))
+        rows = np.flatnonzero(np.isfinite(values))
+        rows = rows[np.argsort(at[rows], kind="stable")]
+        return at[rows], values[rows]
+
+
+def read_runs(paths: Iterable[Path]) -> list[StoredRun]:
+    """A group stands for those of its seeds that have started."""
+    folders = {f.path.resolve(): f for path in paths for f in _folders_in(path)}
+    return [_read_run(folder) for folder in folders.values()]
+
+
+def _folders_in(path: Path) -> list[RunFolder]:
+    if not (group := GroupFolder.at(path)).config.is_file():
+        return [RunFolder.existing(path)]
+    return [run for run in map(group.run, group.read()[0]) if run.config.is_file()]
+
+
+def _read_run(folder: RunFolder) -> StoredRun:
+    file = read_config_file(folder.config)
+    # A run that is older than a setting had its default.
+    declared = settings_of(ALGORITHMS[file.algo].config) if file.algo in ALGORITHMS else {}
+    values = {name: setting.default for name, setting in declared.items()}
+    try:
+        for name, value in file.settings.items():
+            values[name] = declared[name].convert(value) if name in declared else value
+    except UsageError as error:
+        raise UsageError(f"{file.path}: {error}") from None
+    if isinstance(values.get("env_option"), dict):
+        values |= {f"env_option.{name}": x for name, x in values.pop("env_option").items()}
+    values |= {"algo": file.algo, "encoder": file.encoder, "goal_reward": file.goal_reward}
+    settings = {name: _as_text(x) for name, x in values.items() if name not in _BOOKKEEPING}
+    seed = settings.pop("seed", "")
+    return StoredRun(folder.path, file.env or "", seed, settings, read_metrics(folder.metrics))
+
+
+def _as_text(value: Any) -> str:
+    return NONE if value is None else str(list(value) if isinstance(value, tuple) else value)
+
+
+def read_metrics(path: Path) -> dict[str, Array]:
+    """By column. A run that has not logged yet has no rows."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return _columns(path, _numbered_rows(file))
+    except FileNotFoundError:
+        return {name: np.empty(0) for name in _AXES}
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except csv.Error as error:
+        raise UsageError(f"{path} is not valid CSV: {error}") from error
+
+
+def _numbered_rows(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, skipinitialspace=True)
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            yield reader.line_num, cells
+
+
+def _columns(path: Path, rows: Iterator[tuple[int, list[str]]]) -> dict[str, Array]:
+    line, header = next(rows, (1, []))
+    if missing := [name for name in _AXES if name not in header]:
+        raise UsageError(
+            f"{path} has no column {missing[0]}: its first line must be the names of the columns, "
+            f"separated by commas, but line {line} is {','.join(header)[:60]!r}"
+        )
+    columns: dict[str, list[float]] = {name: [] for name in header if name}
+    if len(columns) < sum(map(bool, header)):
+        raise UsageError(f"{path} has two columns of one name")
+    for line, row in rows:
+        if any(row[len(header) :]):
+            raise UsageError(f"{path}, line {line}: there are more values than columns")
+        cells = dict(zip(header, row, strict=False))
+        for name, column in columns.items():
+            column.append(_number(cells.get(name, ""), name, f"{path}, line {line}"))
+    return {name: np.array(column) for name, column in columns.items()}
+
+
+def _number(cell: str, name: str, where: str) -> float:
+    try:
+        number = float(cell or "nan")
+    except ValueError:
+        raise UsageError(
+            f"{where}: {name} is {cell[:60]!r}; write numbers plainly, as in 1234.5"
+        ) from None
+    if name in _AXES and not math.isfinite(number):
+        raise UsageError(f"{where}: every row needs its {name}, and this has {cell!r}")
+    if name in _COUNTS and not number.is_integer():
+        raise UsageError(f"{where}: {name} is {cell!r}; write it as a plain whole number")
+    return number
+
+
+def labelled_sets(runs: Sequence[StoredRun]) -> list[tuple[str, list[StoredRun]]]:
+    """Of one env's runs. A label names the algorithm, and what sets it apart from its like."""
+    labelled = []
+    for alike in _split(runs, lambda run: run.settings["algo"]):
+        names = dict.fromkeys(name for run in alike for name in run.settings)
+        differing = [n for n in names if len({run.settings.get(n) for run in alike}) > 1]
+        for same in _split(alike, lambda run: frozenset(run.settings.items())):
+            settings = same[0].settings
+            words = [settings["algo"], *(f"{n}={settings[n]}" for n in differing if n in settings)]
+            labelled += [(" ".join(words + place), each) for place, each in _independent(same)]
+    return labelled
+
+
+def _independent(runs: list[StoredRun]) -> Iterator[tuple[list[str], list[StoredRun]]]:
+    """A repeated seed is no new sample, so such runs are told apart by where they are."""
+    if not _repeats_a_seed(runs):
+        yield [], runs
+        return
+    for neighbours in _split(runs, lambda run: run.path.resolve().parent):
+        if len(neighbours) == 1 or _repeats_a_seed(neighbours):
+            yield from (([f"in {run.path}"], [run]) for run in neighbours)
+        else:
+            yield [f"in {neighbours[0].path.parent}"], neighbours
+
+
+def _repeats_a_seed(runs: list[StoredRun]) -> bool:
+    return len({run.seed for run in runs}) < len(runs)
+
+
+def _split(
+    runs: Iterable[StoredRun], key: Callable[[StoredRun], Hashable]
+) -> Iterable[list[StoredRun]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return parts.values()

@@ -1,0 +1,104 @@
+"""Folders that hold many runs: a group of seeds, and the lock that a sweep shares with it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fastrl.config.base import RunConfig
+from fastrl.config.recipe import ConfigFile, Recipe, read_config_file
+from fastrl.config.settings import settings_of
+from fastrl.errors import UsageError
+from fastrl.files import UNFINISHED, written_whole
+from fastrl.runs.folder import BusyError, RunFolder, new_names
+
+MAX_SEEDS = 1000
+_LOCK = ".lock"
+
+
+def checked_seeds(given: object) -> list[int]:
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes):
+        raise UsageError(f"seeds must be a list such as [0, 1, 2], not {given!r}")
+    setting = settings_of(RunConfig)["seed"]
+    seeds = [setting.convert(seed) for seed, _ in zip(given, range(MAX_SEEDS + 1), strict=False)]
+    if not 1 <= len(seeds) <= MAX_SEEDS:
+        raise UsageError(f"a group takes from 1 to {MAX_SEEDS:,} seeds")
+    if repeated := [seed for seed, count in Counter(seeds).items() if count > 1]:
+        raise UsageError(f"the seed {repeated[0]} is given twice")
+    return seeds
+
+
+@dataclass(frozen=True)
+class GroupFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "GroupFolder":
+        return cls(Path(path).expanduser())
+
+    @classmethod
+    def new(cls, recipe: Recipe) -> "GroupFolder":
+        names = new_names(recipe.algorithm.name, recipe.env)
+        while True:
+            try:
+                (path := next(names)).mkdir(parents=True)
+            except FileExistsError:
+                if path.exists():  # Or else `runs` is what is in the way.
+                    continue
+                raise
+            return cls(path)
+
+    @property
+    def config(self) -> Path:
+        return self.path / "group.toml"
+
+    def run(self, seed: int) -> RunFolder:
+        return RunFolder(self.path / f"seed-{seed}")
+
+    def read(self) -> tuple[list[int], ConfigFile]:
+        """The seeds, and what their runs share."""
+        file = read_config_file(self.config)
+        shared = dict(file.settings)
+        try:
+            return checked_seeds(shared.pop("seeds", None)), replace(file, settings=shared)
+        except UsageError as error:
+            raise UsageError(f"{self.config}: {error}") from None
+
+    def write(self, seeds: list[int], recipe: Recipe) -> None:
+        with written_whole(self.config) as file:
+            file.write(f"seeds = {seeds}\n{recipe.to_toml()}".encode())
+
+
+@contextmanager
+def held(path: Path, mark: Path, *, is_new: bool = False) -> Iterator[None]:
+    """Locks a folder that is new, empty, or has the file `mark`. It goes again if left empty."""
+    is_new = is_new or not path.exists()
+    if not (is_new or mark.is_file() or _is_empty(path)):
+        raise UsageError(f"{path} already exists and has no {mark.name}; choose another --out")
+    lock = FileLock(path / _LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise BusyError(f"another process is training {path}") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {path}: {error.strerror}") from error
+    try:
+        for leftover in path.glob(UNFINISHED):
+            leftover.unlink()
+        yield
+    finally:
+        with suppress(OSError):
+            if _is_empty(path):
+                (path / _LOCK).unlink()
+                if is_new:
+                    path.rmdir()
+        lock.release()
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_dir() and all(p.name == _LOCK or p.match(UNFINISHED) for p in path.iterdir())
