@@ -34,6 +34,9 @@ class Policy(Placed):
         self.inputs = Inputs(replace(spec, fields=state), normalize=architecture.normalize_obs)
         self.trunk = Trunk(self.inputs, architecture.hidden, architecture.activation, encoder)
         self.head = HEADS[architecture.head](self.trunk.width, spec, architecture)
+        if architecture.inner_rates:
+            count = sum(each.numel() for each in self.parameters() if each.requires_grad)
+            self.inner_rates = torch.nn.Parameter(torch.zeros(count))
         self.eval()
 
     def forward(self, obs: Tensors) -> Distribution:
