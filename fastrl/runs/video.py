@@ -18,9 +18,10 @@ _FORMATS = {
     ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -pix_fmt yuv420p "
     "-movflags +faststart -f mp4",
     # Browsers slow down a GIF that is faster than 50 frames a second, so those lose frames.
-    # One palette for the whole would make FFmpeg hold every frame until the end.
+    # One palette for the whole would make FFmpeg hold every frame until the end. Its
+    # flags for storing only what changed confuse the colours of different palettes.
     ".gif": "-vf fps=min(source_fps\\,50),split[a][b];[a]palettegen=stats_mode=single[p];"
-    "[b][p]paletteuse=new=1:dither=none -f gif",
+    "[b][p]paletteuse=new=1:dither=none -gifflags 0 -f gif",
 }
 
 
