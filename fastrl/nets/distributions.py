@@ -117,7 +117,7 @@ class Deterministic:
         self.action = action
 
     def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.action, torch.zeros(len(self.action), device=self.action.device)
+        return self.action, torch.zeros(self.action.shape[0], device=self.action.device)
 
 
 class ActionValues:
