@@ -8,20 +8,24 @@ from fastrl.version import __version__
 
 if TYPE_CHECKING:
     from fastrl.api.policies import evaluate, load_policy
+    from fastrl.api.seeds import train_seeds
     from fastrl.api.shipping import export, record_video
     from fastrl.api.training import resume, train
     from fastrl.collect.evaluation import Evaluation
     from fastrl.envs import Episode
+    from fastrl.experiments.seeds import Group
     from fastrl.nets.policy import Policy
     from fastrl.training.run import Callback, Run, TransitionBatch
 
 # These import torch, which the buffers and `--help` do without.
 _IMPORTED_LATE = {
     "api.policies": ("evaluate", "load_policy"),
+    "api.seeds": ("train_seeds",),
     "api.shipping": ("export", "record_video"),
     "api.training": ("resume", "train"),
     "collect.evaluation": ("Evaluation",),
     "envs": ("Episode",),
+    "experiments.seeds": ("Group",),
     "nets.policy": ("Policy",),
     "training.run": ("Callback", "Run", "TransitionBatch"),
 }
@@ -30,6 +34,7 @@ __all__ = [
     "Callback",
     "Episode",
     "Evaluation",
+    "Group",
     "Policy",
     "Run",
     "TrainingError",
@@ -42,6 +47,7 @@ __all__ = [
     "record_video",
     "resume",
     "train",
+    "train_seeds",
 ]
 
 try:

@@ -66,16 +66,22 @@ def resume(
     return _continue(job, RunFolder.existing(run), file, fresh_episodes)
 
 
-def start_or_resume(job: Job, out: PathLike | None) -> Run:
+def start_or_resume(job: Job, out: PathLike | None, *, fresh_episodes: bool = False) -> Run:
     if out is None:
         raise UsageError("resume needs the folder of the run, in --out or out=")
     folder = RunFolder(Path(out).expanduser())
     if not folder.config.is_file():
         return run_job(job, out)
-    return _continue(job, folder, read_config_file(folder.config), fresh_episodes=False)
+    return _continue(job, folder, read_config_file(folder.config), fresh_episodes)
 
 
 def _continue(job: Job, folder: RunFolder, file: ConfigFile, fresh_episodes: bool) -> Run:
+    require_same_job(job, folder, file)
+    return resume_job(job, folder, fresh_episodes=fresh_episodes)
+
+
+def require_same_job(job: Job, folder: RunFolder, file: ConfigFile) -> RunConfig:
+    """Gives the config that `file` stores, which `job` must be able to continue."""
     recipe = job.recipe
     if file.algo != recipe.algorithm.name or not _may_be_same(file.env, recipe.env):
         raise UsageError(
@@ -91,7 +97,7 @@ def _continue(job: Job, folder: RunFolder, file: ConfigFile, fresh_episodes: boo
     unsaved = {name: options[name] for name in file.unsaved_env_options if name in options}
     before = layer_config(file.algo, recipe.env, file=file, keywords={"env_option": unsaved})
     require_same_run(folder, before, recipe.config)
-    return resume_job(job, folder, fresh_episodes=fresh_episodes)
+    return before
 
 
 def _may_be_same(stored: str | None, given: str) -> bool:

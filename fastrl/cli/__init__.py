@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from fastrl.cli import autotune, commands, export, record, resume, train
+from fastrl.cli import autotune, commands, export, plot, record, resume, sweep, train
 from fastrl.errors import TrainingError, UsageError, unknown_name
 from fastrl.version import __version__
 
@@ -12,6 +12,8 @@ _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.train,
     "resume": resume.resume,
     "eval": commands.evaluate,
+    "plot": plot.plot,
+    "sweep": sweep.sweep,
     "record": record.record,
     "export": export.export,
     "autotune": autotune.autotune,

@@ -4,9 +4,9 @@ import argparse
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from tyro.conf import FlagCreatePairsOff
+from tyro.conf import FlagCreatePairsOff, arg
 
 from fastrl.cli.flags import given_settings, named_function, parse, with_settings
 from fastrl.config.recipe import NO_FILE, read_config_file
@@ -32,6 +32,8 @@ class _RunFlags(JobFlags):
     """The run folder; by default a new one under runs/."""
     resume: FlagCreatePairsOff[bool] = False
     """Continue the run in --out if there is one, so that one line serves a requeued job."""
+    seeds: Annotated[tuple[str, ...], arg(metavar="INT [INT ...]")] = ()
+    """Train these side by side, each in a folder of its own in --out, and summarise them."""
 
 
 def train(arguments: list[str]) -> None:
@@ -40,6 +42,9 @@ def train(arguments: list[str]) -> None:
         print(_overview())
         return
     algo, env, parsed, settings = read_request("train", _RunFlags, arguments)
+    if any(word.partition("=")[0] == "--seeds" for word in arguments):
+        _train_seeds(algo, env, parsed, settings)
+        return
     from fastrl.api import training
     from fastrl.cli.display import progress_display
 
@@ -56,6 +61,19 @@ def train(arguments: list[str]) -> None:
             callbacks=[display],
             **settings,
         )
+
+
+def _train_seeds(algo: str, env: str, flags: _RunFlags, settings: dict[str, Any]) -> None:
+    from fastrl.api.training import make_job
+    from fastrl.cli.seeds import train_seeds
+
+    if "seed" in settings:
+        raise UsageError("give either --seed or --seeds, not both")
+    encoder = named_function(flags.encoder, "encoder")
+    goal_reward = named_function(flags.goal_reward, "goal reward")
+    job = make_job(algo, env, flags.config, flags.preset, encoder, goal_reward, settings)
+    seeds = " ".join(flags.seeds).replace(",", " ").split()
+    train_seeds(job, seeds, flags.out, resume=flags.resume)
 
 
 def read_request(
@@ -99,6 +117,6 @@ def _overview() -> str:
         "usage: fastrl train ALGO ENV [FLAGS]\n       fastrl train --config FILE.toml [FLAGS]\n\n"
         f"ALGO is one of:\n{listed}\n\n"
         "ENV is an EnvPool id, else a Gymnasium id; or gym:ID, gym:module:ID, py:module:factory.\n"
-        "\nThe most used flags are --steps, --seed, --out, --config and --preset.\n"
+        "\nThe most used flags are --steps, --seed, --seeds, --out, --config and --preset.\n"
         "`fastrl train ALGO --help` lists them all."
     )

@@ -20,6 +20,7 @@ from fastrl.files import UNFINISHED, written_whole
 Checkpoint: TypeAlias = Literal["last", "best"]
 
 SUMMARY_FORMAT = 1
+GROUP_CONFIG = "group.toml"
 _LOCK = ".lock"
 _RESUMABLE = re.compile(r"resume-([0-9]{1,18})\.(safetensors|replay)")
 
@@ -43,6 +44,8 @@ class RunFolder:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
         folder = cls(Path(path).expanduser())
+        if (folder.path / GROUP_CONFIG).is_file():
+            raise UsageError(f"{folder.path} is a group of seeds; name one of the runs in it")
         if not folder.config.is_file():
             raise UsageError(f"{folder.path} is not a run folder: it has no config.toml")
         return folder
@@ -182,7 +185,8 @@ class RunFolder:
 
 
 def _taken(path: Path) -> UsageError:
+    flags = "--seeds and --resume" if (path / GROUP_CONFIG).is_file() else "--resume"
     return UsageError(
         f"{path} already exists and a run never overwrites it; "
-        "choose another --out, or continue it with --resume"
+        f"choose another --out, or continue it with {flags}"
     )
