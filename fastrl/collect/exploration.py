@@ -187,10 +187,11 @@ class Sometimes(Part):
 
 
 def exploration_parts(
-    config: OffPolicyConfig, policy: Policy, rng: np.random.Generator
+    config: OffPolicyConfig, policy: Policy, rng: np.random.Generator, share: range | None = None
 ) -> list[Part]:
-    """In the order in which they apply."""
-    actions, count = policy.spec.actions, config.num_envs
+    """In the order in which they apply. They serve this `share` of the run's envs, or all."""
+    share = share or range(config.num_envs)
+    actions, count = policy.spec.actions, len(share)
     parts: list[Part] = []
 
     def use(part: Part, probability: float = 1.0) -> None:
@@ -208,7 +209,7 @@ def exploration_parts(
             use(walk, config.ou_noise_probability)
     if config.epsilon_start or config.epsilon_end:
         spread = config.epsilon_spread
-        exponents = np.linspace([1], [1 + spread], count) if spread else None
+        exponents = np.linspace([1], [1 + spread], config.num_envs)[share] if spread else None
         use(RandomActions(actions, config.epsilon_at, rng, exponents), config.epsilon_probability)
     warm_up = config.learning_starts if config.random_steps is None else config.random_steps
     if warm_up:

@@ -15,8 +15,8 @@ def acts_on_host(policy: Policy) -> bool:
     return policy.place.is_host or policy.trunk.is_mlp
 
 
-def tensors_of(policy: Policy) -> list[torch.Tensor]:
-    return [each.detach() for each in (*policy.parameters(), *policy.buffers())]
+def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [each.detach() for each in (*module.parameters(), *module.buffers())]
 
 
 class HostCopy:

@@ -45,11 +45,17 @@ class Explorer:
 
     saved = ("_rng", "_parts")
 
-    def __init__(self, policy: Policy, config: OffPolicyConfig, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        config: OffPolicyConfig,
+        rng: np.random.Generator,
+        share: range | None = None,
+    ) -> None:
         self._policy = policy
         self._rng = rng
         self._actor = make_actor(policy)
-        self._parts = exploration_parts(config, policy, rng)
+        self._parts = exploration_parts(config, policy, rng, share)
 
     def choose(self, envs: Array, obs: Observations, env_steps: int) -> Array:
         noise = self._policy.draw_noise(self._rng, len(envs))
@@ -74,8 +80,14 @@ class TransitionCollector:
     saved_with_episodes = ("env_steps", "_obs", "_action")
 
     def __init__(
-        self, envs: Envs, policy: Policy, config: OffPolicyConfig, rng: np.random.Generator
+        self,
+        envs: Envs,
+        policy: Policy,
+        config: OffPolicyConfig,
+        rng: np.random.Generator,
+        share: range | None = None,
     ) -> None:
+        """`share` says which of the run's environments `envs` are, if not all."""
         self.stopwatch = Stopwatch()
         self.background = None
         self.env_steps = envs.steps
@@ -83,7 +95,7 @@ class TransitionCollector:
         self._config = config
         self._inputs = policy.inputs if config.normalize_obs else None
         self._in_env_units = policy.mapping.in_env_units
-        self._explorer = Explorer(policy, config, rng)
+        self._explorer = Explorer(policy, config, rng, share)
         self._obs = envs.reset()
         self._action = self._explorer.choose(np.arange(envs.num_envs), self._obs, envs.steps)
         self._has_sent = False  # Until the first step, a checkpoint may replace the action.

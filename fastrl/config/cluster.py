@@ -69,28 +69,33 @@ class ReplayClusterConfig(ClusterConfig):
     worker_episodes: int | None = setting(
         None, "Each worker stops after this many episodes, and the run when all have.", low=1
     )
-    worker_exploration: dict[str, Any] = setting(
-        {}, "Exploration settings, each with a list of values that workers take in turn."
+    worker_exploration: tuple[str, ...] = setting(
+        (), "Exploration settings that workers take in turn, such as gaussian_noise=0.1,0.3."
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.workers:
             self._require_unused("worker_episodes", "worker_exploration")
-        if not self.worker_exploration:
-            return
-        known = [name for name in settings_of(type(self)) if name.startswith(_EXPLORATION)]
-        for name, values in self.worker_exploration.items():
-            if name not in known:
-                raise unknown_name("exploration setting", name, known)
-            if not isinstance(values, list | tuple) or not 1 <= len(values) <= self.workers:
-                raise UsageError(
-                    f"worker_exploration needs a list of 1 to {self.workers} values for {name}, "
-                    f"such as [0.1, 0.3], not {values!r}"
-                )
-        for index in range(max(map(len, self.worker_exploration.values()))):
+        for index in range(max(map(len, self._own_exploration().values()), default=0)):
             self.for_worker(index)  # Checks the values.
 
     def for_worker(self, index: int) -> Self:
-        own = {name: each[index % len(each)] for name, each in self.worker_exploration.items()}
-        return replace(self, worker_exploration={}, **own)
+        listed = self._own_exploration().items()
+        own: dict[str, Any] = {name: values[index % len(values)] for name, values in listed}
+        return replace(self, worker_exploration=(), **own)
+
+    def _own_exploration(self) -> dict[str, list[str]]:
+        listed = {}
+        for entry in self.worker_exploration:
+            name, equals, values = (part.strip() for part in entry.partition("="))
+            known = [each for each in settings_of(type(self)) if each.startswith(_EXPLORATION)]
+            if name not in known:
+                raise unknown_name("exploration setting", name, known)
+            if not equals or name in listed or values.count(",") >= self.workers:
+                raise UsageError(
+                    f"worker_exploration takes each name once, with 1 to {self.workers} values, "
+                    f"such as {name}=0.1,0.3; not {entry!r}"
+                )
+            listed[name] = values.split(",")
+        return listed

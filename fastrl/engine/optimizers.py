@@ -53,6 +53,7 @@ class Optimizer:
             "sgd": self._with_momentum,
         }
         self._direction = rules[config.kind]
+        self.held: Tensor | None = None  # If set, `step` only leaves its gradient here.
 
     @property
     def adapted_lr(self) -> float | None:
@@ -66,8 +67,14 @@ class Optimizer:
 
     def step(self, gradients: Sequence[Tensor]) -> Tensor:
         """Applies one gradient per parameter. Gives their norm before clipping."""
-        knobs = self.knobs
         gradient = torch.cat([piece.flatten() for piece in gradients])
+        if self.held is None:
+            return self.apply(gradient)
+        return self.held.copy_(gradient).square().sum().sqrt()
+
+    def apply(self, gradient: Tensor) -> Tensor:
+        """As `step`, for a flat gradient."""
+        knobs = self.knobs
         norm = gradient.square().sum().sqrt()
         gradient = gradient * (knobs.max_grad_norm / (norm + 1e-6)).clamp(max=1)
         decay = knobs.weight_decay * self.weights
@@ -98,6 +105,24 @@ class Optimizer:
 
     def _with_momentum(self, gradient: Tensor) -> Tensor:
         return self._mean.mul_(self.knobs.momentum).add_(gradient)
+
+
+class HeldGradients:
+    """Cuts these optimizers' steps in two, so that gradients can travel between the halves.
+
+    `minimize` then only fills `vector`, and `apply` steps by whatever that holds.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        sizes = [len(optimizer.weights) for optimizer in optimizers]
+        self.vector = optimizers[0].weights.new_zeros(sum(sizes))
+        self._pairs = list(zip(optimizers, self.vector.split(sizes), strict=True))
+        for optimizer, piece in self._pairs:
+            optimizer.held = piece
+
+    def apply(self) -> None:
+        for optimizer, piece in self._pairs:
+            optimizer.apply(piece)
 
 
 def _track(average: Tensor, value: Tensor | float, decay: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from fastrl.collect.evaluation import Evaluation, play
 from fastrl.config.base import RunConfig
 from fastrl.envs import Envs, EnvSource, canonical_name, env_family, make_envs
+from fastrl.envs.rendered import Viewer
 from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
 from fastrl.spec import EnvSpec
@@ -19,7 +20,9 @@ FALLBACK_EPISODE_LIMIT = 10_000
 logger = logging.getLogger(__name__)
 
 
-def open_training_envs(source: EnvSource, config: RunConfig, first_step: int = 0) -> Envs:
+def open_training_envs(
+    source: EnvSource, config: RunConfig, first_step: int = 0, num_envs: int | None = None
+) -> Envs:
     settings: dict[str, Any] = {
         "seed": Stream.ENVS.seed(config.seed, first_step),
         "info_keys": config.log_info,
@@ -35,7 +38,7 @@ def open_training_envs(source: EnvSource, config: RunConfig, first_step: int = 0
         )
         if config.env_workers is None and not is_pool:
             settings["workers"] = env_cores(config)
-    envs = _open(source, config, config.num_envs, **settings)
+    envs = _open(source, config, num_envs or config.num_envs, **settings)
     envs.steps = first_step
     return envs
 
@@ -61,10 +64,12 @@ class Evaluator:
         )
         self._num_envs = min(config.eval_episodes, most)
 
-    def __call__(self, stream: Stream) -> Evaluation:
+    def __call__(self, stream: Stream, viewer: Viewer | None = None) -> Evaluation:
+        """For a `viewer`, the episodes follow one another in one environment."""
         config = self._config
         settings = {"seed": stream.seed(config.seed), "evaluation": True, **self._limit}
-        with _open(self._source, config, self._num_envs, **settings) as envs:
+        num_envs = 1 if viewer else self._num_envs
+        with _open(self._source, config, num_envs, viewer=viewer, **settings) as envs:
             evaluation = play(self._policy, envs, config.eval_episodes)
         if self._limit and FALLBACK_EPISODE_LIMIT in evaluation.lengths and not self._has_warned:
             self._has_warned = True

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fastrl.algorithms.learner import OffPolicyLearner, OnPolicyLearner, Saved, empty_rollout
+from fastrl.buffers.memory import require_memory
 from fastrl.collect.async_rollouts import AsyncRolloutCollector
 from fastrl.collect.async_transitions import AsyncTransitionCollector
 from fastrl.collect.background import Background
@@ -16,7 +17,7 @@ from fastrl.collect.rollouts import RolloutCollector
 from fastrl.collect.stopwatch import Activity, Stopwatch
 from fastrl.collect.transitions import TransitionCollector
 from fastrl.config.off_policy import OffPolicyConfig
-from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.config.on_policy import RolloutConfig
 from fastrl.envs import Envs, Episode
 from fastrl.nets.policy import Policy
 from fastrl.training.environments import Evaluator, open_training_envs
@@ -24,6 +25,8 @@ from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate, Loop
 from fastrl.training.replay import make_feeder
 from fastrl.training.seeds import Stream
+
+_LEAST_ROW_BYTES = 16
 
 
 class Collector(Protocol):
@@ -44,10 +47,11 @@ class EnvLoop(Loop):
     collector: Collector
 
     def __init__(self, job: Job, closing: ExitStack) -> None:
-        self.envs = closing.enter_context(
-            open_training_envs(job.env, job.recipe.config, job.first_step)
-        )
+        self.envs = closing.enter_context(self.open_envs(job))
         super().__init__(job, closing, self.envs.spec, self.envs.cores)
+
+    def open_envs(self, job: Job) -> Envs:
+        return open_training_envs(job.env, job.recipe.config, job.first_step)
 
     def begin_collecting(
         self,
@@ -75,9 +79,12 @@ class EnvLoop(Loop):
         return self.collector.env_steps
 
     def pop_metrics(self) -> dict[str, float]:
+        return super().pop_metrics() | self.pop_env_metrics()
+
+    def pop_env_metrics(self) -> dict[str, float]:
         info = {f"info/{name}": value for name, value in self.envs.pop_info().items()}
         background = self.collector.background
-        return super().pop_metrics() | info | (background.pop_metrics() if background else {})
+        return info | (background.pop_metrics() if background else {})
 
     def pop_episodes(self) -> list[Episode]:
         return self.envs.pop_episodes()
@@ -107,15 +114,18 @@ class OnPolicyLoop(EnvLoop):
     learner: OnPolicyLearner
 
     def __init__(self, job: Job, closing: ExitStack) -> None:
-        super().__init__(job, closing)
-        assert isinstance(job.recipe.config, OnPolicyConfig)
+        assert isinstance(job.recipe.config, RolloutConfig)
         self._config = config = job.recipe.config
+        # Before the envs are made, which can take long.
+        least = config.horizon * config.num_envs * _LEAST_ROW_BYTES
+        require_memory(least, f"a rollout of {config.horizon:,} steps")
+        super().__init__(job, closing)
         self._rollout = empty_rollout(self.spec, config.horizon, config.num_envs)
         self.learner = self.make_learner(self._rollout)
         self.begin_collecting(closing, RolloutCollector, AsyncRolloutCollector)
 
     def advance(self) -> None:
-        progress = self.collector.env_steps / self._config.steps
+        progress = self.env_steps / self._config.steps
         last_obs = self.collector.collect(out=self._rollout)
         self.learner.update(last_obs, progress)
         self.stopwatch.lap("update")
@@ -134,12 +144,15 @@ class OffPolicyLoop(EnvLoop):
         in_turns = partial(TransitionCollector, config=config)
         self.begin_collecting(closing, in_turns, AsyncTransitionCollector)
         self._lap = self.stopwatch.lap
+        # Only a run that was resumed without its buffer has fewer when updates are owed.
+        self._least_stored = min(config.learning_starts, replay.buffer.capacity // 2)
 
     def advance(self) -> None:
         self.collector.collect(out=self._replay.intake)
         steps = self.collector.env_steps
         owed = self._config.updates_due(steps) - self.learner.gradient_steps
-        if owed and self._replay.buffer.num_drawable:
+        buffer = self._replay.buffer
+        if owed and buffer.num_drawable and len(buffer) >= self._least_stored:
             self.learner.begin_burst(steps)
             self._replay.feed(self._update, owed, steps)
 

@@ -1,0 +1,213 @@
+"""The learner's side of collecting on workers. Each stands where a local collector would."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fastrl.algorithms.learner import Learner
+from fastrl.buffers import ReplayBuffer
+from fastrl.buffers.rollout import RolloutBuffer
+from fastrl.collect.evaluation import Evaluation
+from fastrl.collect.host_copy import tensors_of
+from fastrl.collect.stopwatch import Stopwatch
+from fastrl.config.cluster import ClusterConfig
+from fastrl.config.off_policy import OffPolicyConfig
+from fastrl.config.on_policy import RolloutConfig
+from fastrl.distributed.fleet import Arrival, Fleet, Request
+from fastrl.distributed.samplers import RolloutPart, TransitionPart
+from fastrl.distributed.sharing import Tally, Weights
+from fastrl.nets.policy import Policy
+from fastrl.runs.state import slots_of
+from fastrl.spec import Array, Observations
+from fastrl.training.seeds import Stream, seed_of_process
+
+# One to work on and one waiting, so that a worker never rests while the learner keeps up.
+_TRANSITION_TASKS = 2
+
+
+class FromWorkers:
+    background = None
+
+    def __init__(
+        self, fleet: Fleet, learner: Learner, first_step: int, sent: Sequence[Tensor] = ()
+    ) -> None:
+        """Workers are `sent` these tensors, by default the policy's."""
+        self.stopwatch = Stopwatch()
+        self.fleet = fleet
+        self.tally = Tally(first_step)
+        self._learner = learner
+        self._weights = Weights(sent or tensors_of(learner.policy))
+        self._lag = self._arrivals = 0
+
+    @property
+    def env_steps(self) -> int:
+        return self.tally.steps
+
+    def pop_metrics(self) -> dict[str, float]:
+        fleet, lag, arrivals = self.fleet, self._lag, self._arrivals
+        self._lag = self._arrivals = 0
+        return self.tally.pop_metrics() | {
+            "workers/running": fleet.running,
+            "workers/replaced": fleet.replaced,
+            **({"workers/lag": lag / arrivals} if arrivals else {}),
+        }
+
+    def _latest_weights(self) -> Any:
+        return self._weights.for_ray(self.fleet.ray)
+
+    def _count(self, arrival: Arrival) -> Any:
+        """For a task that was tagged with the learner's gradient steps."""
+        self._lag += self._learner.gradient_steps - arrival.tag
+        self._arrivals += 1
+        self.tally.add(arrival.result.report)
+        return arrival.result
+
+
+class RolloutsFromWorkers(FromWorkers):
+    """A rollout has a block of columns for each worker, but any worker's part fits any block.
+
+    So the others stand in for one that is missing or, in async, slow.
+    """
+
+    def __init__(
+        self, fleet: Fleet, learner: Learner, first_step: int, config: RolloutConfig
+    ) -> None:
+        super().__init__(fleet, learner, first_step)
+        self._config = config
+        self._open_sums = [slot for slot in slots_of(learner) if slot.name.endswith(".open_sums")]
+
+    def collect(self, out: RolloutBuffer) -> Observations:
+        parts = self._stream() if self._config.collect == "async" else self._gather()
+        self.stopwatch.lap("waiting")
+        for key, storage in out["obs"].items():
+            np.concatenate([part.obs[key] for part in parts], 1, out=storage)
+        for name in parts[0].fields:
+            np.concatenate([part.fields[name] for part in parts], 1, out=out[name])
+        out.mark_full()
+        for slot in self._open_sums:  # A column need not go on from where it ended last time.
+            setattr(slot.owner, slot.attribute, np.concatenate([part.open_sums for part in parts]))
+        last_obs = {key: np.concatenate([p.last_obs[key] for p in parts]) for key in out["obs"]}
+        self.stopwatch.lap("buffer")
+        return last_obs
+
+    def _gather(self) -> list[RolloutPart]:
+        parts = self.fleet.gather([(self._latest_weights(),)] * self._config.workers)
+        for part in parts:
+            self.tally.add(part.report)
+        return parts
+
+    def _stream(self) -> list[RolloutPart]:
+        request = (self._latest_weights(),)
+        tasks = lambda _: request, 1, self._learner.gradient_steps
+        parts = [self._count(self.fleet.stream(*tasks)) for _ in range(self._config.workers)]
+        self.fleet.supply(*tasks)  # They collect while the learner updates.
+        return parts
+
+
+class TransitionsFromWorkers(FromWorkers):
+    """Takes a batch only once the last has earned its updates, which is the back-pressure."""
+
+    saved = ("episodes",)
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        learner: Learner,
+        first_step: int,
+        config: OffPolicyConfig,
+        buffer: ReplayBuffer,
+    ) -> None:
+        super().__init__(fleet, learner, first_step)
+        self.episodes: dict[str, int] = {}  # By worker, in keys that a checkpoint can hold.
+        self._config = config
+        self._buffer = buffer
+        self._width = config.num_envs // config.workers
+        self._handed_out = first_step
+        self._burst_steps = max(config.num_envs, config.train_every)
+
+    @property
+    def env_steps(self) -> int:
+        return self._handed_out
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._handed_out == self.tally.steps and not self.fleet.indices
+
+    def collect(self, out: ReplayBuffer) -> None:
+        """Hands out one burst's steps, so that targets, schedules and logs move as in sync."""
+        if self._handed_out == self.tally.steps:
+            self._take_batch(out)
+        self._handed_out = min(self._handed_out + self._burst_steps, self.tally.steps)
+
+    def _take_batch(self, out: ReplayBuffer) -> None:
+        self._retire_finished()
+        if not self.fleet.indices:
+            return
+        config, weights = self._config, self._latest_weights()
+
+        def request(worker: int) -> Request:
+            asked = self.fleet.in_flight * config.sync_every * self._width
+            return weights, self.tally.steps + asked, self._episodes_of(worker)
+
+        tasks = request, _TRANSITION_TASKS, self._learner.gradient_steps
+        arrival = self.fleet.stream(*tasks)
+        self.stopwatch.lap("waiting")
+        part: TransitionPart = self._count(arrival)
+        episodes = self._episodes_of(arrival.worker) + len(part.report.episodes)
+        self.episodes[str(arrival.worker)] = episodes
+        self._store(part, self._envs_of(arrival.worker), out)
+        self.fleet.supply(*tasks)
+        self.stopwatch.lap("buffer")
+
+    def _store(self, part: TransitionPart, envs: Array, out: ReplayBuffer) -> None:
+        width, rows = self._width, len(part.fields["valid"])
+        if part.is_first:
+            self._buffer.end_episodes(envs)
+        obs = {key: values[:rows] for key, values in part.obs.items()}
+        self._learner.policy.inputs.observe(obs, part.fields["valid"])
+        out.add(
+            obs=obs,
+            action=part.action[:rows],
+            next_obs={key: values[width:] for key, values in part.obs.items()},
+            next_extras={"action": part.action[width:]} if len(part.action) > rows else None,
+            env_ids=np.tile(envs, rows // width),
+            **part.fields,
+        )
+
+    def _retire_finished(self) -> None:
+        limit = self._config.worker_episodes
+        for worker in self.fleet.indices:
+            if limit and self._episodes_of(worker) >= limit:
+                self.fleet.retire(worker)
+                self._buffer.end_episodes(self._envs_of(worker))
+
+    def _episodes_of(self, worker: int) -> int:
+        return self.episodes.get(str(worker), 0)
+
+    def _envs_of(self, worker: int) -> Array:
+        return np.arange(worker * self._width, (worker + 1) * self._width)
+
+
+class EvaluatorOnWorkers:
+    def __init__(self, fleet: Fleet, policy: Policy, config: ClusterConfig) -> None:
+        self._fleet = fleet
+        self._weights = Weights(tensors_of(policy))
+        count = len(fleet.indices)
+        self._shares = [
+            (seed_of_process(config.seed, index), len(range(index, config.eval_episodes, count)))
+            for index in range(count)
+        ]
+
+    def __call__(self, stream: Stream) -> Evaluation:
+        weights = self._weights.for_ray(self._fleet.ray)
+        parts = self._fleet.gather([(weights, stream, *share) for share in self._shares])
+        judged = [part for part in parts if part.success_rate is not None]
+        successes = sum(part.success_rate * len(part.returns) for part in judged)
+        return Evaluation(
+            returns=list(itertools.chain(*(part.returns for part in parts))),
+            lengths=list(itertools.chain(*(part.lengths for part in parts))),
+            success_rate=successes / sum(len(p.returns) for p in judged) if judged else None,
+        )

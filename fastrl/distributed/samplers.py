@@ -1,0 +1,185 @@
+"""What workers do: each runs the usual actor and collector over environments of its own."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+
+from fastrl.algorithms.learner import empty_rollout
+from fastrl.collect.evaluation import Evaluation
+from fastrl.collect.host_copy import tensors_of
+from fastrl.collect.rollouts import RolloutCollector
+from fastrl.collect.transitions import TransitionCollector
+from fastrl.config.cluster import ClusterConfig
+from fastrl.distributed.host import Role
+from fastrl.distributed.sharing import Report, Weights, changed, report_of, unread_of
+from fastrl.envs import Step
+from fastrl.nets.architecture import Architecture
+from fastrl.nets.policy import Policy
+from fastrl.spec import Array, EnvSpec, Observations
+from fastrl.training.environments import Evaluator, open_training_envs
+from fastrl.training.job import Job
+from fastrl.training.seeds import Stream, seed_of_process
+
+ROLLOUT_FIELDS = "action", "log_prob", *Step._fields[1:]
+
+
+def cpus_per_worker(config: ClusterConfig) -> int:
+    return config.env_threads or config.env_workers or 1
+
+
+def local_job(job: Job, **settings: Any) -> Job:
+    """For one worker's share of the environments, stepped together and on the CPU."""
+    config: Any = job.recipe.config
+    own = {"collect": "sync", "device": "cpu", "threads": cpus_per_worker(config), "workers": 1}
+    return changed(job, num_envs=config.num_envs // config.workers, **own | settings)
+
+
+class Assignment(NamedTuple):
+    job: Job  # With the worker's own seed, exploration and `num_envs`.
+    config: Any  # The same, but with the run's `num_envs`.
+    share: range  # Which of the run's environments are the worker's.
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """All that a worker is told at its start. Calling it makes the worker's role."""
+
+    role: Callable[[Assignment, ExitStack], Role]
+    job: Job
+    spec: EnvSpec
+    architecture: Architecture
+    registered: Any  # Gymnasium's entry for the env, which the user's script may have made.
+
+    @classmethod
+    def of(cls, role: Callable[..., Role], job: Job, policy: Policy) -> "Briefing":
+        registered = gymnasium.registry.get(job.recipe.env.removeprefix("gym:"))
+        job = replace(job, callbacks=(), goal_reward=None)
+        return cls(role, job, policy.spec, policy.architecture, registered)
+
+    def __call__(self, index: int, restarts: int, closing: ExitStack) -> Role:
+        if self.registered:
+            gymnasium.registry.setdefault(self.registered.id, self.registered)
+        run: Any = self.job.recipe.config
+        torch.set_num_threads(cpus_per_worker(run))
+        config = replace(run.for_worker(index), seed=seed_of_process(run.seed, index, restarts))
+        job = local_job(replace(self.job, recipe=replace(self.job.recipe, config=config)))
+        count = job.recipe.config.num_envs
+        policy = Policy(self.spec, self.architecture, job.encoder)
+        share = range(index * count, (index + 1) * count)
+        return self.role(Assignment(job, config, share, policy), closing)
+
+
+class _Sampler:
+    def __init__(self, given: Assignment, closing: ExitStack) -> None:
+        job, config = given.job, given.job.recipe.config
+        self._given = given
+        self._envs = closing.enter_context(open_training_envs(job.env, config, job.first_step))
+        self._rng = Stream.ACTOR.rng(config.seed, job.first_step)
+        self._weights = Weights(tensors_of(given.policy))
+
+    def _report(self, steps_before: int) -> Report:
+        return report_of(self._envs, self._envs.steps - steps_before, self._given.share.start)
+
+
+class RolloutPart(NamedTuple):
+    obs: Observations
+    fields: dict[str, Array]
+    last_obs: Observations
+    open_sums: Array  # The discounted rewards of each env's episode before this rollout.
+    report: Report
+
+
+class RolloutSampler(_Sampler):
+    def __init__(self, given: Assignment, closing: ExitStack) -> None:
+        super().__init__(given, closing)
+        self._rollout = empty_rollout(self._envs.spec, given.config.horizon, len(given.share))
+        self._collector = RolloutCollector(self._envs, given.policy, self._rng)
+        self._open_sums = np.zeros(len(given.share), np.float32)
+
+    def __call__(self, weights: Array) -> RolloutPart:
+        self._weights.load(weights)
+        rollout, config, steps = self._rollout, self._given.config, self._envs.steps
+        last_obs, open_sums = self._collector.collect(rollout), self._open_sums
+        if getattr(config, "normalize_reward", False):
+            kept = np.float32(config.gamma) * ~(rollout["terminated"] | rollout["truncated"])
+            for reward, keep in zip(rollout["reward"], kept, strict=True):
+                self._open_sums = (self._open_sums + reward) * keep
+        fields = {name: rollout[name] for name in ROLLOUT_FIELDS}
+        return RolloutPart(rollout["obs"], fields, last_obs, open_sums, self._report(steps))
+
+
+class TransitionPart(NamedTuple):
+    """Rows in the order of time, then of envs. Each step starts where the one before led."""
+
+    obs: Observations  # With one more step than `fields`.
+    action: Array  # Likewise, if the next action is learned from.
+    fields: dict[str, Array]
+    is_first: bool  # Of this process, so any episodes of its envs before it were cut off.
+    report: Report
+
+
+class TransitionSampler(_Sampler):
+    """Stands in for the replay buffer that its collector adds to."""
+
+    def __init__(self, given: Assignment, closing: ExitStack) -> None:
+        super().__init__(given, closing)
+        self._collector: TransitionCollector | None = None
+        self._added: list[dict[str, Any]] = []
+        self._episodes = 0
+
+    def add(self, **step: Any) -> None:
+        self._added.append(step)
+
+    def __call__(self, weights: Array, run_steps: int, earlier_episodes: int) -> TransitionPart:
+        """Exploration follows `run_steps`. `earlier_episodes` are all that the learner knows of."""
+        given, envs, limit = self._given, self._envs, self._given.config.worker_episodes
+        self._weights.load(weights)
+        envs.steps = run_steps
+        is_first = self._collector is None
+        if self._collector is None:  # It chooses an action at once, and so needs the weights.
+            config = replace(given.config, normalize_obs=False)  # The learner sees every row.
+            self._collector = TransitionCollector(
+                envs, given.policy, config, self._rng, given.share
+            )
+            self._episodes = earlier_episodes
+        self._collector.env_steps = run_steps
+        for _ in range(given.config.sync_every):
+            self._collector.collect(self)  # type: ignore[arg-type]
+            if limit and self._episodes + len(unread_of(envs)["episodes"]) >= limit:
+                break
+        report = self._report(run_steps)
+        self._episodes += len(report.episodes)
+        return self._pop_part(is_first, report)
+
+    def _pop_part(self, is_first: bool, report: Report) -> TransitionPart:
+        steps, self._added = self._added, []
+        chain = [steps[0]["obs"], *(step["next_obs"] for step in steps)]
+        actions = [step["action"] for step in steps]
+        if after := steps[-1]["next_extras"]:
+            actions.append(after["action"])
+        return TransitionPart(
+            obs={key: np.concatenate([each[key] for each in chain]) for key in chain[0]},
+            action=np.concatenate(actions),
+            fields={name: np.concatenate([s[name] for s in steps]) for name in Step._fields[1:]},
+            is_first=is_first,
+            report=report,
+        )
+
+
+class EvaluationSampler:
+    """The seed comes with the task, so it does not matter which worker plays it."""
+
+    def __init__(self, given: Assignment, closing: ExitStack) -> None:
+        self._given = given
+        self._weights = Weights(tensors_of(given.policy))
+
+    def __call__(self, weights: Array, stream: Stream, seed: int, episodes: int) -> Evaluation:
+        self._weights.load(weights)
+        job = changed(self._given.job, seed=seed, eval_episodes=episodes)
+        return Evaluator(self._given.policy, job.env, job.recipe.config)(stream)

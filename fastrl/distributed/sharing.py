@@ -1,0 +1,104 @@
+"""What the processes of one run exchange: weights, statistics and reports of episodes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastrl.envs import Envs, Episode
+from fastrl.nets.normalizer import Normalizer
+from fastrl.runs.state import gather, slots_of
+from fastrl.spec import Array
+from fastrl.training.job import Job
+
+_LARGEST_INLINE_BYTES = 100_000  # Ray stores a larger argument anew for each call.
+
+
+def changed(job: Job, *, learner: type | None = None, **settings: Any) -> Job:
+    recipe = job.recipe
+    algorithm = replace(recipe.algorithm, learner=learner or recipe.algorithm.learner)
+    config = replace(recipe.config, **settings)
+    return replace(job, recipe=replace(recipe, algorithm=algorithm, config=config))
+
+
+def normalizers_of(learner: object) -> list[Normalizer]:
+    """All that it keeps, in an order that is the same in every process."""
+    modules = (slot.owner for slot in slots_of(learner) if isinstance(slot.owner, nn.Module))
+    parts = (part for module in dict.fromkeys(modules) for part in module.modules())
+    return [part for part in dict.fromkeys(parts) if isinstance(part, Normalizer)]
+
+
+def _bytes_of(tensor: Tensor) -> Array:
+    return tensor.cpu().reshape(-1).view(torch.uint8).numpy()
+
+
+class Weights:
+    """Tensors that travel as one array, which costs Ray far less than many."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors = [tensor for tensor in tensors if tensor.numel()]
+        is_shared = all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
+        self._views = [_bytes_of(tensor) for tensor in tensors] if is_shared else None
+
+    def packed(self) -> Array:
+        return np.concatenate(self._views or [_bytes_of(tensor) for tensor in self._tensors])
+
+    def for_ray(self, ray: Any) -> Any:
+        """An argument for any number of tasks, which each get `packed()`."""
+        packed = self.packed()
+        return packed if packed.nbytes <= _LARGEST_INLINE_BYTES else ray.put(packed)
+
+    def load(self, packed: Array) -> None:
+        start = 0
+        for index, tensor in enumerate(self._tensors):
+            piece = packed[start : (start := start + tensor.nbytes)]
+            if self._views:
+                self._views[index][:] = piece
+            else:
+                tensor.copy_(torch.tensor(piece).view(tensor.dtype).view(tensor.shape))
+
+
+class Report(NamedTuple):
+    """What some of a run's environments have done since their last one."""
+
+    steps: int
+    episodes: list[tuple[Any, ...]]  # With the run's numbers for envs. Plain tuples pickle faster.
+    info: dict[str, tuple[float, int]]  # Totals and counts.
+
+
+def unread_of(envs: Envs) -> dict[str, Any]:
+    return gather(envs).values["log.unread"]
+
+
+def report_of(envs: Envs, steps: int, first_env: int) -> Report:
+    unread = unread_of(envs)
+    envs.pop_info()
+    episodes = [(first_env + env, *rest) for env, *rest in envs.pop_episodes()]
+    return Report(steps, episodes, unread["info"])
+
+
+class Tally:
+    """Adds up reports, and is read as one process's `Envs` are."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self._episodes: list[Episode] = []
+        self._info: dict[str, tuple[float, int]] = {}
+
+    def add(self, report: Report) -> None:
+        self.steps += report.steps
+        self._episodes += map(Episode._make, report.episodes)
+        for key, (more, times) in report.info.items():
+            total, count = self._info.get(key, (0.0, 0))
+            self._info[key] = total + more, count + times
+
+    def pop_episodes(self) -> list[Episode]:
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def pop_metrics(self) -> dict[str, float]:
+        info, self._info = self._info, {}
+        return {f"info/{key}": total / count for key, (total, count) in info.items() if count}
