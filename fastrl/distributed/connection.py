@@ -104,7 +104,7 @@ def _join(ray: Any, address: str) -> None:
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise UsageError(
                 f"cannot join the Ray cluster at {address}: {error.__cause__ or error}\n"
-                "The learner must run on one of its nodes, with the same Ray and Python."
+                "The learner must run on one of its nodes, with its Ray, Python and token."
             ) from error
 
 
@@ -116,6 +116,8 @@ def _why_unreachable(address: str) -> str | None:
     """Ray's own attempts to connect take minutes to give up."""
     try:
         with socket.create_connection(host_and_port(address), _ANSWER_SECONDS) as head:
+            if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+                return None
             head.sendall(_GREETING)
             kind = head.recv(4, socket.MSG_WAITALL)[3:]
     except (OSError, UnicodeError) as error:

@@ -48,7 +48,7 @@ class GradientSampler:
         self._weights.load(weights)
         loop.advance()
         moments, self._unsent = self._unsent, []
-        report = report_of(loop.envs, loop.env_steps - steps, self._first_env)
+        report = report_of(loop.own_envs, loop.env_steps - steps, self._first_env)
         return GradientPart(self._learner.pop_gradient(), moments, report)
 
     def _note(self, index: int, moments: Tensor) -> list[Tensor]:

@@ -23,7 +23,7 @@ from fastrl.distributed.samplers import (
 )
 from fastrl.envs import Envs, Episode
 from fastrl.nets.policy import Policy
-from fastrl.training.environments import Evaluator, open_training_envs
+from fastrl.training.environments import open_training_envs
 from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate
 from fastrl.training.loops import EnvLoop, OffPolicyLoop, OnPolicyLoop
@@ -42,13 +42,12 @@ class OnWorkers(EnvLoop):
     def open_envs(self, job: Job) -> Envs:
         """One that is never stepped. It describes them all, and may know the goal reward."""
         config = replace(job.recipe.config, collect="sync", env_workers=None, env_threads=1)
-        self._specimen = open_training_envs(job.env, config, num_envs=1)
-        return self._specimen
+        return open_training_envs(job.env, config, num_envs=1)
 
     def begin_collecting(self, closing: ExitStack, *_: object, **__: object) -> None:
         config = self.job.recipe.config
         assert isinstance(config, ClusterConfig)
-        self.envs = None  # type: ignore[assignment]
+        self.envs = None
         cpus = cpus_per_worker(config)
         connection = closing.enter_context(connected(config.ray_address, config.workers * cpus))
 
@@ -76,13 +75,13 @@ class OnWorkers(EnvLoop):
 
     def stop_collecting(self) -> None:
         self.collector.fleet.close()
-        self._specimen.close()
+        super().stop_collecting()
 
     def evaluator(self, policy: Policy) -> Evaluate:
         config: Any = self.job.recipe.config
         if self._evaluators:
             return EvaluatorOnWorkers(self._evaluators, policy, config)
-        return Evaluator(policy, self.job.env, config, like=self._specimen)
+        return super().evaluator(policy)
 
 
 class OnPolicyOnWorkers(OnWorkers, OnPolicyLoop):

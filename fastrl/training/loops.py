@@ -43,12 +43,12 @@ class Collector(Protocol):
 
 class EnvLoop(Loop):
     saved: Saved = (*Loop.saved, "collector", "envs")
-    envs: Envs
+    own_envs: Envs  # Those in this process, which are `envs` unless a subclass has more elsewhere.
     collector: Collector
 
     def __init__(self, job: Job, closing: ExitStack) -> None:
-        self.envs = closing.enter_context(self.open_envs(job))
-        super().__init__(job, closing, self.envs.spec, self.envs.cores)
+        self.envs = self.own_envs = closing.enter_context(self.open_envs(job))
+        super().__init__(job, closing, self.own_envs.spec, self.own_envs.cores)
 
     def open_envs(self, job: Job) -> Envs:
         return open_training_envs(job.env, job.recipe.config, job.first_step)
@@ -63,12 +63,12 @@ class EnvLoop(Loop):
         config, learner = self.job.recipe.config, self.learner
         policy, rng = learner.policy, Stream.ACTOR.rng(config.seed, self.job.first_step)
         if config.collect == "async":
-            self.collector = in_background(self.envs, policy, config, rng)
+            self.collector = in_background(self.own_envs, policy, config, rng)
             self.why_inexact = "timing decides what an async run does"
         elif policy.place.is_host or not acts_on_host(policy):
-            self.collector = in_turns(self.envs, policy, rng=rng)
+            self.collector = in_turns(self.own_envs, policy, rng=rng)
         else:
-            make = partial(in_turns, self.envs, rng=rng)
+            make = partial(in_turns, self.own_envs, rng=rng)
             self.collector = CollectorOnHost(make, policy, lambda: learner.gradient_steps)
         self.stopwatch = self.collector.stopwatch
         if background := self.collector.background:
@@ -82,12 +82,12 @@ class EnvLoop(Loop):
         return super().pop_metrics() | self.pop_env_metrics()
 
     def pop_env_metrics(self) -> dict[str, float]:
-        info = {f"info/{name}": value for name, value in self.envs.pop_info().items()}
+        info = {f"info/{name}": value for name, value in self.own_envs.pop_info().items()}
         background = self.collector.background
         return info | (background.pop_metrics() if background else {})
 
     def pop_episodes(self) -> list[Episode]:
-        return self.envs.pop_episodes()
+        return self.own_envs.pop_episodes()
 
     def time_breakdown(self) -> dict[Activity, float]:
         seconds = super().time_breakdown()
@@ -104,10 +104,10 @@ class EnvLoop(Loop):
     def stop_collecting(self) -> None:
         if background := self.collector.background:
             background.stop()
-        self.envs.close()
+        self.own_envs.close()
 
     def evaluator(self, policy: Policy) -> Evaluate:
-        return Evaluator(policy, self.job.env, self.job.recipe.config, like=self.envs)
+        return Evaluator(policy, self.job.env, self.job.recipe.config, like=self.own_envs)
 
 
 class OnPolicyLoop(EnvLoop):
@@ -138,7 +138,7 @@ class OffPolicyLoop(EnvLoop):
         super().__init__(job, closing)
         assert isinstance(job.recipe.config, OffPolicyConfig)
         self._config = config = job.recipe.config
-        self._replay = replay = make_feeder(config, self.envs, job.goal_reward, self.place)
+        self._replay = replay = make_feeder(config, self.own_envs, job.goal_reward, self.place)
         self.buffer = replay.buffer
         self.learner = self.make_learner(replay.transitions, replay.around)
         in_turns = partial(TransitionCollector, config=config)

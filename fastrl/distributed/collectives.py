@@ -1,0 +1,78 @@
+"""What the ranks that torchrun starts do together. Every rank makes each call, in one order."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastrl.errors import TrainingError
+
+_PATIENCE = timedelta(days=1)  # The others wait while rank 0 evaluates. A death shows at once.
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+
+
+def ranks_on_this_machine() -> int:
+    return int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+def join() -> None:
+    """The group serves any later run too: torchrun's store would mix up a second with the first."""
+    if dist.is_initialized():
+        return
+    has_own_gpu = ranks_on_this_machine() <= torch.cuda.device_count()
+    if has_own_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    # NCCL refuses ranks that share a GPU; gloo takes their tensors through the host.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo", timeout=_PATIENCE)
+    atexit.register(leave)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def add_up(tensor: Tensor) -> Tensor:
+    """In place. All ranks get the same bits."""
+    with _in_contact():
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def from_each(tensor: Tensor) -> list[Tensor]:
+    pieces = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    with _in_contact():
+        dist.all_gather(pieces, tensor)
+    return pieces
+
+
+def objects_from_each(own: Any) -> list[Any]:
+    objects = [None] * dist.get_world_size()
+    with _in_contact():
+        dist.all_gather_object(objects, own)
+    return objects
+
+
+def from_leader(own: Any = None) -> Any:
+    """Rank 0's object."""
+    objects = [own]
+    with _in_contact():
+        dist.broadcast_object_list(objects, src=0)
+    return objects[0]
+
+
+@contextmanager
+def _in_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TrainingError(f"rank {dist.get_rank()} has lost another rank: {error}") from error
