@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from fastrl.config.base import RunConfig
 from fastrl.config.recipe import NO_FILE, ConfigFile, Recipe, layer_config, read_config_file
 from fastrl.config.registry import Algorithm, find_algorithm
 from fastrl.config.settings import settings_of
+from fastrl.distributed.ranks import on_all_ranks
 from fastrl.envs import EnvSource, canonical_name, env_family
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError, not_named_again
@@ -43,7 +45,7 @@ def train(
     is already there is continued.
     """
     job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
-    return start_or_resume(job, out) if resume else run_job(job, out)
+    return on_all_ranks(job, partial(start_or_resume if resume else run_job, out=out))
 
 
 def resume(
@@ -63,7 +65,9 @@ def resume(
     """
     file, algo, env = named_in(run, "resume", env)
     job = make_job(algo, env, file, None, encoder, goal_reward, settings, callbacks)
-    return _continue(job, RunFolder.existing(run), file, fresh_episodes)
+    return on_all_ranks(
+        job, lambda job: _continue(job, RunFolder.existing(run), file, fresh_episodes)
+    )
 
 
 def start_or_resume(job: Job, out: PathLike | None, *, fresh_episodes: bool = False) -> Run:

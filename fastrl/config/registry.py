@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
+from fastrl.config.a3c import A3CConfig
 from fastrl.config.base import RunConfig
 from fastrl.config.off_policy import DDPGConfig, DQNConfig, SACConfig, TD3Config
 from fastrl.config.on_policy import A2CConfig, PPOConfig
@@ -54,6 +55,7 @@ def find_algorithm(name: str) -> Algorithm:
 
 register(Algorithm("ppo", PPOConfig, "fastrl.algorithms.ppo:PPO"))
 register(Algorithm("a2c", A2CConfig, "fastrl.algorithms.a2c:A2C"))
+register(Algorithm("a3c", A3CConfig, "fastrl.algorithms.a3c:A3C"))
 register(Algorithm("dqn", DQNConfig, "fastrl.algorithms.dqn:DQN", ("discrete",)))
 register(Algorithm("ddpg", DDPGConfig, "fastrl.algorithms.td3:TD3", ("continuous",)))
 register(Algorithm("td3", TD3Config, "fastrl.algorithms.td3:TD3", ("continuous",)))
