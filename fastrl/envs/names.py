@@ -8,7 +8,12 @@ import gymnasium
 from fastrl.errors import UsageError, unknown_name
 from fastrl.user_code import name_of
 
-EnvSource: TypeAlias = str | Callable[..., gymnasium.Env[Any, Any]]
+EnvSource: TypeAlias = str | Callable[..., Any]  # It gives a `gymnasium.Env`, or `Tasks`.
+
+TASK_FAMILIES = {
+    f"{name}-v0": f"fastrl.envs.task_families:{name}"
+    for name in ("HalfCheetahDirection", "HalfCheetahVelocity", "PointNavigation")
+}
 
 
 class EnvName(NamedTuple):
@@ -20,14 +25,16 @@ class EnvName(NamedTuple):
 
 
 def list_envs() -> dict[str, list[str]]:
-    """The ids that each library knows."""
-    return {"envpool": sorted(_envpool_ids()), "gymnasium": sorted(gymnasium.registry)}
+    """The ids that each library knows, and the shipped families of tasks."""
+    libraries = {"envpool": sorted(_envpool_ids()), "gymnasium": sorted(gymnasium.registry)}
+    return libraries | {"tasks": list(TASK_FAMILIES)}
 
 
 def canonical_name(source: EnvSource) -> str:
     """The name under which a run records its environment."""
     if isinstance(source, str):
-        parse_name(source)
+        if source not in TASK_FAMILIES:
+            parse_name(source)
         return source
     if not callable(source):
         raise UsageError(
@@ -39,7 +46,7 @@ def canonical_name(source: EnvSource) -> str:
 
 def env_family(name: str) -> str | None:
     """EnvPool's family of an environment, such as "atari"; None for those of Gymnasium."""
-    if parse_name(name).kind != "envpool":
+    if name in TASK_FAMILIES or parse_name(name).kind != "envpool":
         return None
     from fastrl.envs.pool_setup import family_of
 
@@ -58,8 +65,11 @@ def parse_name(name: str) -> EnvName:
             return EnvName("envpool", None, env_id)
         case [env_id] | ["gym", env_id] if env_id in gymnasium.registry:
             return EnvName("gym", None, env_id)
+        case [env_id] if env_id in TASK_FAMILIES:
+            raise UsageError(f"{env_id} is a family of tasks for maml, not one environment")
         case [env_id]:
-            raise unknown_name("environment", env_id, [*_envpool_ids(), *gymnasium.registry])
+            known = [*_envpool_ids(), *gymnasium.registry, *TASK_FAMILIES]
+            raise unknown_name("environment", env_id, known)
         case ["gym", env_id]:
             raise unknown_name("Gymnasium environment", env_id, gymnasium.registry)
         case ["py", module, factory] if module and factory:

@@ -1,0 +1,75 @@
+"""Settings of learning across tasks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fastrl.config.base import MAX_EPISODES
+from fastrl.config.policy_search import TrustRegionConfig
+from fastrl.config.settings import setting, settings_of
+from fastrl.errors import UsageError
+
+# They are about environments that last for the whole run.
+_UNUSED = "collect", "env_workers", "env_batch", "retry_seeds", "retry_below", "log_info"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MAMLConfig(TrustRegionConfig):
+    """Model-agnostic meta-learning, on a family of tasks."""
+
+    tasks: int = setting(20, "Tasks drawn for each update.", low=1, high=10_000)
+    episodes: int = setting(
+        10, "Played on each task, before and after each step.", low=1, high=10_000
+    )
+    num_envs: int = setting(
+        1, "Copies of each task's env; it divides episodes.", low=1, high=10_000
+    )
+    eval_episodes: int = setting(
+        20,
+        "Held-out tasks in each evaluation, each scored by one episode.",
+        low=1,
+        high=MAX_EPISODES,
+    )
+
+    inner_steps: int = setting(
+        1, "Adaptation steps; 0 trains one policy on all tasks together.", low=0, high=100
+    )
+    eval_inner_steps: int | None = setting(
+        None, "Those in an evaluation; none is inner_steps, or 1 if that is 0.", low=0, high=1000
+    )
+    inner_loss: Literal["vpg", "clipped"] = setting("vpg", "What an adaptation step descends.")
+    inner_lr: float = setting(0.1, "The size of an adaptation step.", low=0)
+    learn_inner_lr: bool = setting(False, "Learn a rate for each weight, starting at inner_lr.")
+    outer_step: Literal["vpg", "ppo", "trpo"] = setting("ppo", "What improves the initial weights.")
+    epochs: int = setting(5, "Gradient steps in a ppo outer step.", low=1, high=10_000)
+    clip: float = setting(0.2, "How far a clipped probability ratio may move from 1.", above=0)
+    gae_lambda: float = setting(1.0, "Bias against variance of advantages.", low=0, high=1)
+    initial_log_std: float = setting(
+        0.0, "Of continuous actions, whose range counts as -1 to 1.", low=-20, high=20
+    )
+
+    lr: float = 1e-3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        declared = settings_of(type(self))
+        for name in _UNUSED:
+            if getattr(self, name) != declared[name].default:
+                raise UsageError(f"maml makes new envs for each task, and takes no {name}")
+        if self.episodes % self.num_envs:
+            raise UsageError(f"num_envs {self.num_envs} must divide episodes {self.episodes}")
+        if self.learn_inner_lr and not self.inner_steps:
+            raise UsageError("learn_inner_lr has nothing to learn from while inner_steps is 0")
+
+    @property
+    def loop(self) -> str:
+        return "fastrl.training.meta:MetaLoop"
+
+    @property
+    def rows_per_update(self) -> int:
+        """A guess where the family decides how long an episode is."""
+        return self.tasks * self.episodes * (self.max_episode_steps or 100)
+
+    @property
+    def adaptation_steps(self) -> int:
+        """On a held-out task."""
+        return max(1, self.inner_steps) if self.eval_inner_steps is None else self.eval_inner_steps
