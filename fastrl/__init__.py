@@ -7,24 +7,28 @@ from fastrl.errors import TrainingError, UsageError
 from fastrl.version import __version__
 
 if TYPE_CHECKING:
+    from fastrl.api.meta import adapt
     from fastrl.api.policies import evaluate, load_policy
     from fastrl.api.seeds import train_seeds
     from fastrl.api.shipping import export, record_video
     from fastrl.api.training import resume, train
     from fastrl.collect.evaluation import Evaluation
     from fastrl.envs import Episode
+    from fastrl.envs.tasks import Tasks
     from fastrl.experiments.seeds import Group
     from fastrl.nets.policy import Policy
     from fastrl.training.run import Callback, Run, TransitionBatch
 
 # These import torch, which the buffers and `--help` do without.
 _IMPORTED_LATE = {
+    "api.meta": ("adapt",),
     "api.policies": ("evaluate", "load_policy"),
     "api.seeds": ("train_seeds",),
     "api.shipping": ("export", "record_video"),
     "api.training": ("resume", "train"),
     "collect.evaluation": ("Evaluation",),
     "envs": ("Episode",),
+    "envs.tasks": ("Tasks",),
     "experiments.seeds": ("Group",),
     "nets.policy": ("Policy",),
     "training.run": ("Callback", "Run", "TransitionBatch"),
@@ -37,10 +41,12 @@ __all__ = [
     "Group",
     "Policy",
     "Run",
+    "Tasks",
     "TrainingError",
     "TransitionBatch",
     "UsageError",
     "__version__",
+    "adapt",
     "evaluate",
     "export",
     "load_policy",

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 from fastrl.config.a3c import A3CConfig
 from fastrl.config.base import RunConfig
+from fastrl.config.meta import MAMLConfig
 from fastrl.config.off_policy import DDPGConfig, DQNConfig, SACConfig, TD3Config
 from fastrl.config.on_policy import A2CConfig, PPOConfig
 from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
@@ -63,3 +64,4 @@ register(Algorithm("sac", SACConfig, "fastrl.algorithms.sac:SAC", ("continuous",
 register(Algorithm("vpg", VPGConfig, "fastrl.algorithms.vpg:VPG"))
 register(Algorithm("trpo", TRPOConfig, "fastrl.algorithms.trpo:TRPO"))
 register(Algorithm("reps", REPSConfig, "fastrl.algorithms.reps:REPS"))
+register(Algorithm("maml", MAMLConfig, "fastrl.algorithms.maml:MAML"))

@@ -127,7 +127,8 @@ def test_an_option_that_toml_cannot_hold_is_asked_for_again(read, value):
 def test_every_preset_is_valid_and_names_something_real(algo):
     from fastrl.envs import env_family, list_envs
 
-    known = {*list_envs()["envpool"], *map(env_family, ["Pong-v5", "Hopper-v5"])}
+    ids = list_envs()
+    known = {*ids["envpool"], *ids["tasks"], *map(env_family, ["Pong-v5", "Hopper-v5"])}
     presets = tomllib.loads((resources.files("fastrl.config") / f"presets/{algo}.toml").read_text())
     assert presets.keys() <= known
     for name in presets:
