@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import torch
 import trainers
 from measure import Figure, alternate, print_conditions, print_table
 from trainers import Result, Trainer, Workload
 
+from fastrl.nets.precision import has_bf16
 from fastrl.runs.machine import usable_cores
 
 NAMES = "ppo-small ppo-wide a2c ppo-mujoco ppo-atari dqn sac td3 sac-small".split()  # noqa: SIM905
@@ -41,11 +41,6 @@ def contenders(workload: Workload) -> dict[str, Maker]:
     if workload.name in ("sac", "td3", "ppo-atari") and has_bf16():
         makers["bf16"] = variant(precision="bf16")
     return makers
-
-
-def has_bf16() -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 _trainers: dict[str, Trainer] = {}  # In a contender's process, that of the current workload.

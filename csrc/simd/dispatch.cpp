@@ -13,6 +13,7 @@ namespace fastrl {
 FASTRL_DECLARE_VARIANT(baseline)
 FASTRL_DECLARE_VARIANT(avx2)
 FASTRL_DECLARE_VARIANT(avx512)
+FASTRL_DECLARE_VARIANT(avx512bf16)
 FASTRL_DECLARE_VARIANT(neon)
 
 namespace {
@@ -27,6 +28,7 @@ std::vector<const Variant*> DetectVariants() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
       variants.push_back(&avx512::kVariant);
+      if (__builtin_cpu_supports("avx512bf16")) variants.push_back(&avx512bf16::kVariant);
     }
   }
   return variants;

@@ -4,6 +4,7 @@
 // one for every caller. So all code included here has internal linkage and calls nothing in std::.
 #include "simd/variant.h"
 
+#include "dense/filter_kernels.h"
 #include "dense/kernels.h"
 #include "dense/product_kernels.h"
 #include "returns/kernels.h"
@@ -11,7 +12,8 @@
 
 namespace fastrl::FASTRL_VARIANT {
 
-extern constinit const Variant kVariant{
-    FASTRL_VARIANT_NAME, Gae, Vtrace, NStepReturns, Forward, Multiply, MergeMoments};
+extern constinit const Variant kVariant{FASTRL_VARIANT_NAME,   Gae,         Vtrace,
+                                        NStepReturns,          Forward,     Multiply,
+                                        ComputeFilterGradient, MergeMoments};
 
 }  // namespace fastrl::FASTRL_VARIANT

@@ -17,6 +17,7 @@ struct Variant {
   void (*forward)(Network network, const float* inputs, size_t rows, float* outputs,
                   float* scratch);
   void (*multiply)(const Product& product, size_t part, size_t parts);
+  void (*filter_gradient)(const FilterGradient& task, size_t part, size_t parts);
   void (*merge_moments)(Moments moments, const double* values, size_t rows, size_t columns,
                         double* scratch);
 };

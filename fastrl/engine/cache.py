@@ -29,7 +29,7 @@ def entry_for(computation: str) -> Path:
 
 def _recipe() -> list[bytes]:
     """The code that shapes a binary. The native kernels are found at run time, so they do not."""
-    names = "inductor.py", "rewrites.py", "shim.h"
+    names = "convolutions.py", "inductor.py", "rewrites.py", "shim.h", "widening.py"
     return [Path(__file__).with_name(name).read_bytes() for name in names]
 
 

@@ -16,7 +16,12 @@ _LONG_LOOP = 1024
 
 @torch.library.custom_op("fastrl::product", mutates_args=())
 def _product(
-    left: Tensor, right: Tensor, bias: Tensor | None, activated: Tensor | None, activation: int
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    activated: Tensor | None,
+    activation: int,
+    bf16: bool,
 ) -> Tensor:
     """`Product` of csrc/dense/product.h, flattened so that a gradient can be written in place."""
     raise NotImplementedError("it exists only inside a compiled update")
@@ -134,7 +139,8 @@ def _swap(node: fx.Node, left: fx.Node, right: fx.Node, bias: fx.Node | None) ->
             last, (activation, activated) = user, derivative
     graph, layout = node.graph, node.meta["layout"]
     with graph.inserting_before(node):
-        flat = graph.call_function(product, (left, right, bias, activated, activation))
+        bf16 = node.meta.get("bf16", False)
+        flat = graph.call_function(product, (left, right, bias, activated, activation, bf16))
         result = graph.call_function(aten.view.default, (flat, list(layout.shape)))
     result.meta["layout"] = layout
     last.replace_all_uses_with(result)

@@ -3,6 +3,10 @@
 // Torch's own host takes longer to compile than the update does, allocates every buffer on every
 // call, and holds the GIL. This one needs only torch's stable C interface, and shares the OpenMP
 // threads of Inductor's loops. FASTRL_THREADS is their number.
+//
+// The generated code makes hundreds of tensors only to find addresses that never change. So with
+// FASTRL_REPLAYS, which says that it does nothing else between kernels, the kernels' calls are
+// noted the first time, and after that only they are run.
 #include <c10/util/generic_math.h>
 #include <omp.h>
 #include <torch/csrc/inductor/aoti_runtime/scalar_to_tensor.h>
@@ -11,17 +15,22 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <optional>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
-// In csrc/dense/product.cpp. It is looked up when the update is loaded, so no path is built in.
-extern "C" void fastrl_multiply(const int64_t* sizes, const float* left, const int64_t* left_steps,
-                                const float* right, const int64_t* right_steps, const float* bias,
-                                const float* activated, int activation, float* out, int part,
-                                int parts);
+// In csrc/dense/product.cpp. They are looked up when the update is loaded, so no path is built in.
+extern "C" {
+void fastrl_product(const int64_t* sizes, const float* left, const int64_t* left_steps,
+                    const float* right, const int64_t* right_steps, const float* bias,
+                    const float* activated, int activation, bool bf16, float* out, int part,
+                    int parts);
+void fastrl_filter_gradient(const int64_t* sizes, const void* images, const void* gradient,
+                            bool bf16, float* out, int part, int parts);
+}
 
 namespace {
 
@@ -34,46 +43,23 @@ float* Data(AtenTensorHandle tensor) {
   return static_cast<float*>(data);
 }
 
-[[gnu::noinline]] AOTITorchError Multiply(AtenTensorHandle out, AtenTensorHandle left,
-                                          AtenTensorHandle right, AtenTensorHandle bias,
-                                          AtenTensorHandle activated, int activation) {
-  int64_t *left_sizes, *right_sizes, *left_steps, *right_steps;
-  aoti_torch_get_sizes(left, &left_sizes);
-  aoti_torch_get_sizes(right, &right_sizes);
-  aoti_torch_get_strides(left, &left_steps);
-  aoti_torch_get_strides(right, &right_steps);
-  const int64_t sizes[] = {left_sizes[0], left_sizes[1], right_sizes[1]};
-  const auto multiply = [&](int part, int parts) {
-    fastrl_multiply(sizes, Data(left), left_steps, Data(right), right_steps, Data(bias),
-                    Data(activated), activation, Data(out), part, parts);
-  };
-  // Moving a matrix takes as long as a few multiplications for each of its values.
-  const int64_t work = (sizes[0] + 8) * (sizes[1] + 8) * (sizes[2] + 8);
-  const int parts = std::min<int64_t>(FASTRL_THREADS, work / kMultiplicationsPerThread);
-  if (parts <= 1) {
-    multiply(0, 1);
-  } else {
+const int64_t* Sizes(AtenTensorHandle tensor) {
+  int64_t* sizes;
+  aoti_torch_get_sizes(tensor, &sizes);
+  return sizes;
+}
+
+std::array<int64_t, 2> Steps(AtenTensorHandle matrix) {
+  int64_t* steps;
+  aoti_torch_get_strides(matrix, &steps);
+  return {steps[0], steps[1]};
+}
+
+template <class Work>
+void Share(int parts, Work work) {
+  if (parts == 1) return work(0);
 #pragma omp parallel for num_threads(FASTRL_THREADS)  // A smaller team would end idle threads.
-    for (int part = 0; part < parts; ++part) multiply(part, parts);
-  }
-  return AOTI_TORCH_SUCCESS;
-}
-
-AOTITorchError aoti_torch_fastrl_product(AtenTensorHandle out, AtenTensorHandle left,
-                                         AtenTensorHandle right, int activation) {
-  return Multiply(out, left, right, nullptr, nullptr, activation);
-}
-
-AOTITorchError aoti_torch_fastrl_forward(AtenTensorHandle out, AtenTensorHandle left,
-                                         AtenTensorHandle right, AtenTensorHandle bias,
-                                         int activation) {
-  return Multiply(out, left, right, bias, nullptr, activation);
-}
-
-AOTITorchError aoti_torch_fastrl_backward(AtenTensorHandle out, AtenTensorHandle left,
-                                          AtenTensorHandle right, AtenTensorHandle activated,
-                                          int activation) {
-  return Multiply(out, left, right, nullptr, activated, activation);
+  for (int part = 0; part < parts; ++part) work(part);
 }
 
 // A dead unit's optimizer state decays into denormal numbers, on which arithmetic is slow.
@@ -106,16 +92,18 @@ using DeviceStreamType = void*;
 class AOTInductorModel {
  public:
   AOTInductorModel(AtenTensorHandle* inputs, size_t count)
-      : inputs_(inputs, inputs + count), lent_(count) {}
+      : inputs_(inputs, inputs + count), lent_(count), addresses_(count) {}
 
   // Gives an error's message, or null.
   const char* Run() {
-    next_buffer_ = 0;
     error_.clear();
     FlushDenormalsOnEveryThread(true);
     try {
-      for (size_t i = 0; i < lent_.size(); ++i) aoti_torch_new_tensor_handle(inputs_[i], &lent_[i]);
-      run_impl(lent_.data(), nullptr, nullptr, nullptr);
+      if (CanReplay()) {
+        for (const auto& call : calls_) call();
+      } else {
+        RunAndNote();
+      }
     } catch (const std::exception& error) {
       error_ = error.what();
     }
@@ -125,6 +113,85 @@ class AOTInductorModel {
 
  private:
   struct AOTInductorModelKernels {};
+
+  bool CanReplay() const {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (Data(inputs_[i]) != addresses_[i]) return false;  // As after `share_memory_`.
+    }
+    return FASTRL_REPLAYS && has_all_calls_;
+  }
+
+  void RunAndNote() {
+    has_all_calls_ = false;
+    calls_.clear();
+    next_buffer_ = 0;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      addresses_[i] = Data(inputs_[i]);
+      aoti_torch_new_tensor_handle(inputs_[i], &lent_[i]);
+    }
+    run_impl(lent_.data(), nullptr, nullptr, nullptr);
+    has_all_calls_ = true;
+  }
+
+  [[gnu::noinline]] AOTITorchError Call(std::function<void()> call) {
+    calls_.emplace_back(std::move(call))();
+    return AOTI_TORCH_SUCCESS;
+  }
+
+  // Stands before the name of each of Inductor's loops.
+  template <class Loop, class... Pointers>
+  void CallLoop(Loop loop, Pointers... pointers) {
+    Call([=] { loop(pointers...); });
+  }
+
+  [[gnu::noinline]] AOTITorchError Multiply(AtenTensorHandle out, AtenTensorHandle left,
+                                            AtenTensorHandle right, AtenTensorHandle bias,
+                                            AtenTensorHandle activated, int activation, bool bf16) {
+    const std::array sizes{Sizes(left)[0], Sizes(left)[1], Sizes(right)[1]};
+    // Moving a matrix takes as long as a few multiplications for each of its values.
+    const int64_t work = (sizes[0] + 8) * (sizes[1] + 8) * (sizes[2] + 8);
+    const int parts = std::clamp<int64_t>(work / kMultiplicationsPerThread, 1, FASTRL_THREADS);
+    return Call([=, left = Data(left), left_steps = Steps(left), right = Data(right),
+                 right_steps = Steps(right), bias = Data(bias), activated = Data(activated),
+                 out = Data(out)] {
+      Share(parts, [&](int part) {
+        fastrl_product(sizes.data(), left, left_steps.data(), right, right_steps.data(), bias,
+                       activated, activation, bf16, out, part, parts);
+      });
+    });
+  }
+
+  AOTITorchError aoti_torch_fastrl_product(AtenTensorHandle out, AtenTensorHandle left,
+                                           AtenTensorHandle right, int activation, bool bf16) {
+    return Multiply(out, left, right, nullptr, nullptr, activation, bf16);
+  }
+
+  AOTITorchError aoti_torch_fastrl_forward(AtenTensorHandle out, AtenTensorHandle left,
+                                           AtenTensorHandle right, AtenTensorHandle bias,
+                                           int activation, bool bf16) {
+    return Multiply(out, left, right, bias, nullptr, activation, bf16);
+  }
+
+  AOTITorchError aoti_torch_fastrl_backward(AtenTensorHandle out, AtenTensorHandle left,
+                                            AtenTensorHandle right, AtenTensorHandle activated,
+                                            int activation, bool bf16) {
+    return Multiply(out, left, right, nullptr, activated, activation, bf16);
+  }
+
+  // Both tensors have torch's order of sizes, and lie channels last.
+  AOTITorchError aoti_torch_fastrl_filter_gradient(AtenTensorHandle out, AtenTensorHandle images,
+                                                   AtenTensorHandle gradient, int64_t window,
+                                                   int64_t stride, bool bf16) {
+    const int64_t* shape = Sizes(images);
+    const std::array sizes{shape[0],           shape[2], shape[3], shape[1],
+                           Sizes(gradient)[1], window,   stride};
+    const int parts = Sizes(out)[0];
+    return Call([=, images = Data(images), gradient = Data(gradient), out = Data(out)] {
+      Share(parts, [&](int part) {
+        fastrl_filter_gradient(sizes.data(), images, gradient, bf16, out, part, parts);
+      });
+    });
+  }
 
   // Straight-line code that takes far longer to optimise than to run.
   [[gnu::cold]] void run_impl(AtenTensorHandle* input_handles, AtenTensorHandle* output_handles,
@@ -156,6 +223,9 @@ class AOTInductorModel {
   std::vector<RAIIAtenTensorHandle> inputs_, buffers_;
   std::vector<AtenTensorHandle> lent_;  // run_impl deletes the handles that it is given.
   size_t next_buffer_ = 0;
+  std::vector<std::function<void()>> calls_;
+  std::vector<const float*> addresses_;  // Of the inputs, when the calls were noted.
+  bool has_all_calls_ = false;
   std::string error_;
 };
 

@@ -41,8 +41,13 @@ def hidden_precision() -> AbstractContextManager[object]:
     return torch.autocast(device_type, torch.bfloat16, cache_enabled=False)
 
 
+def has_bf16() -> bool:
+    """Whether this CPU has instructions that multiply in it."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 @cache
 def _warn_if_emulated() -> None:
-    capabilities = torch.cpu.get_capabilities()
-    if not any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
+    if not has_bf16():
         logger.warning("This CPU has no bf16 instructions, so bf16 will be slower than fp32.")

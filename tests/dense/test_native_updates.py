@@ -94,6 +94,14 @@ def test_an_error_in_the_update_is_raised(compiled):
     assert model.gradient.any()
 
 
+def test_a_tensor_may_move_between_calls(compiled):
+    model, update = compiled
+    update()
+    model.tiny.share_memory_()
+    update()
+    assert (model.tiny == 0.25).all()
+
+
 def test_activations_and_their_derivatives_are_fused():
     from fastrl.engine.rewrites import use_native_products
 

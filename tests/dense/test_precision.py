@@ -8,10 +8,12 @@ from fastrl.engine import Compiler
 from fastrl.engine.capture import capture
 from fastrl.nets import precision
 from fastrl.nets.precision import with_precision
+from fastrl.spec import FieldSpec
 from fastrl.training.threads import torch_threads
 
 aten = torch.ops.aten
 
+FRAME = FieldSpec(kind="image", shape=(36, 40), dtype="uint8")
 ROLLOUT = {"num_envs": 4, "horizon": 3, "shared_trunk": True, "optimizer": "sgd"}
 
 
@@ -30,17 +32,22 @@ def change_of_weights(mode, name, algo, spec, **settings):
 
 
 @pytest.mark.parametrize(
-    ("mode", "algo", "spec", "settings"),
+    ("algo", "spec", "settings"),
     [
-        ("off", "sac", spec_of(continuous(2)), {"batch_size": 16, "optimizer": "sgd"}),
-        ("off", "a2c", spec_of(discrete(3), IMAGE), ROLLOUT),
-        ("aot", "a2c", spec_of(discrete(3), IMAGE), ROLLOUT),
+        ("sac", spec_of(continuous(2)), {"batch_size": 16, "optimizer": "sgd"}),
+        ("a2c", spec_of(discrete(3), IMAGE), ROLLOUT),
     ],
 )
-def test_bf16_follows_fp32_closely(mode, algo, spec, settings, caplog):
+def test_bf16_follows_fp32_closely(algo, spec, settings):
     exact = change_of_weights("off", "fp32", algo, spec, **settings)
-    rounded = change_of_weights(mode, "bf16", algo, spec, **settings)
+    rounded = change_of_weights("off", "bf16", algo, spec, **settings)
     assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1
+
+
+def test_native_bf16_follows_torchs_more_closely_still(caplog):
+    spec = spec_of(discrete(3), FRAME, history=4)
+    eager, native = (change_of_weights(m, "bf16", "a2c", spec, **ROLLOUT) for m in ("off", "aot"))
+    assert (native - eager).norm() / eager.norm() < 0.04
     assert "dense layers" not in caplog.text
 
 

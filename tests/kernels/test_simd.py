@@ -34,7 +34,7 @@ def test_bad_setting_lists_the_choices():
 
 @pytest.mark.usefixtures("each_variant")
 def test_variant_that_cannot_run_is_refused_and_changes_nothing(request):
-    for name in {"avx2", "avx512", "neon"} - set(_core.simd_variants()):
+    for name in {"avx2", "avx512", "avx512bf16", "neon"} - set(_core.simd_variants()):
         with pytest.raises(ValueError, match=name):
             _core.use_simd_variant(name)
     assert _core.simd_variant() == request.node.callspec.params["each_variant"]
