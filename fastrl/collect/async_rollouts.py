@@ -8,7 +8,7 @@ from fastrl.collect.actor import make_actor
 from fastrl.collect.background import Background
 from fastrl.collect.snapshot import Snapshot
 from fastrl.collect.stopwatch import Stopwatch
-from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.config.on_policy import RolloutConfig
 from fastrl.envs import Envs, Step
 from fastrl.nets.policy import Policy
 from fastrl.spec import Array, Observations
@@ -20,7 +20,7 @@ class AsyncRolloutCollector:
     """A round is a rollout. Steps go into a ring, from which each full rollout is copied."""
 
     def __init__(
-        self, envs: Envs, policy: Policy, config: OnPolicyConfig, rng: np.random.Generator
+        self, envs: Envs, policy: Policy, config: RolloutConfig, rng: np.random.Generator
     ) -> None:
         snapshot = Snapshot(policy)
         self.stopwatch = Stopwatch()
