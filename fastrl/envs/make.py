@@ -63,6 +63,7 @@ def make_envs(
     make: Callable[[], Simulator]
     if isinstance(parsed, EnvName) and parsed.kind == "envpool":
         from fastrl.envs.pool import PoolSimulator  # Imports EnvPool.
+        from fastrl.envs.pool_rendering import RenderingPool
 
         if workers:
             raise UsageError(
@@ -75,7 +76,7 @@ def make_envs(
                 f"needs that; leave it out, or name Gymnasium's own version as gym:{name}"
             )
         make = partial(
-            PoolSimulator,
+            RenderingPool if viewer else PoolSimulator,
             name,
             seeds=seeds,
             batch_size=batch_size,
@@ -85,7 +86,6 @@ def make_envs(
             history=history,
             info_keys=info_keys,
             evaluation=evaluation,
-            renders=viewer is not None,
         )
     else:
         factory = find_factory(parsed, options, max_episode_steps, renders=viewer is not None)

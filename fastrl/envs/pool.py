@@ -3,14 +3,13 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from gymnasium import registry
 from gymnasium.spaces import Box
 
 from fastrl.envs.goals import envpool_goal_reward
-from fastrl.envs.pool_frame_rates import frame_rate
 from fastrl.envs.pool_setup import (
     family_of,
     open_pool,
@@ -20,12 +19,14 @@ from fastrl.envs.pool_setup import (
 )
 from fastrl.envs.simulator import MASK_INFO_KEYS, SUCCESS_KEYS, GoalReward, Outcome
 from fastrl.envs.spaces import describe, describe_field, with_mask
-from fastrl.errors import UsageError, unknown_name
+from fastrl.errors import unknown_name
 from fastrl.spec import MASK_KEY, SOLE_KEY, Array, DiscreteActions, Observations
 
 
 class PoolSimulator:
     """A pool, whose state is a list of new arrays, read here by position."""
+
+    added_settings: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(
         self,
@@ -39,7 +40,6 @@ class PoolSimulator:
         history: int,
         info_keys: Sequence[str],
         evaluation: bool,
-        renders: bool = False,
     ) -> None:
         self._env_id = env_id
         self._seeds = list(seeds)
@@ -47,8 +47,7 @@ class PoolSimulator:
         self._steps_apart = batch_size < len(seeds)
         self.cores = useful_threads(env_id, len(seeds), threads)
         self._settings = pool_settings(env_id, options, max_episode_steps, history, evaluation)
-        if renders:
-            self._settings["render_mode"] = "rgb_array"
+        self._settings |= self.added_settings
         self._pool = open_pool(env_id, self._settings, self._seeds, batch_size, self.cores)
         self._ids = np.arange(len(seeds), dtype=np.int32)
         self._has_started = False
@@ -143,17 +142,6 @@ class PoolSimulator:
 
     def goal_reward(self) -> GoalReward | None:
         return envpool_goal_reward(self._spec_class, self._config)
-
-    def render(self) -> Array:
-        try:
-            return self._pool.render()[0]
-        except RuntimeError as error:
-            twin = f"gym:{self._env_id}"
-            remedy = f"; try Gymnasium's version, --env {twin}" if self._env_id in registry else ""
-            raise UsageError(f"EnvPool cannot render this environment ({error}){remedy}") from error
-
-    def frame_rate(self) -> float | None:
-        return frame_rate(self._env_id, self._config)
 
     def close(self) -> None:
         self._pool = None  # Its own `close` frees nothing; dropping it stops the threads.

@@ -87,6 +87,10 @@ class RenderedSimulator:
             while not self._listener.wait():
                 pass
             return self._worker.receive(self._worker.calls)
+        except UsageError as error:
+            if not any(word in str(error) for word in ("EGL", "OpenGL")):
+                raise
+            raise UsageError(f"{str(error).rstrip('.')}{_OPENGL_REMEDY}") from None
         except TrainingError as error:
             if self._has_rendered or self._worker.process.returncode is None:
                 raise

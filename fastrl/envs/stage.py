@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import pickle
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from fastrl.spec import Array, Observations
 
 if TYPE_CHECKING:
     from fastrl.envs.gym_group import GymGroup
-    from fastrl.envs.pool import PoolSimulator
+    from fastrl.envs.pool_rendering import RenderingPool
 
 DEFAULT_FRAME_RATE = 30.0
 
@@ -26,12 +27,13 @@ class Stage:
     """Each answer comes with the frame that the environment shows after it."""
 
     def __init__(self) -> None:
-        self._simulator: GymGroup | PoolSimulator | None = None
+        self._simulator: GymGroup | RenderingPool | None = None
 
     def start(self, pickled_maker: bytes) -> tuple[Any, ...]:
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
+        sys.unraisablehook = lambda _: None  # Half-made OpenGL contexts fail again as they go.
         # EnvPool's own copy of EGL finds no driver, so the system's has to be there first.
         with suppress(OSError):  # Only MuJoCo needs it.
             ctypes.CDLL("libEGL.so.1", os.RTLD_GLOBAL)
