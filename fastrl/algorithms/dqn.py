@@ -7,6 +7,7 @@ from fastrl.algorithms.learner import Saved, Setup, learning_rates
 from fastrl.algorithms.temporal_difference import TemporalDifference, Transitions
 from fastrl.config.off_policy import DQNConfig
 from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
+from fastrl.nets.distributions import ActionValues
 from fastrl.nets.trunk import training_mode
 
 
@@ -40,12 +41,15 @@ class DQN:
         )
         return next_values.of(chooser.best())
 
+    def _loss(self, values: ActionValues, next_value: Tensor) -> Tensor:
+        return self.td.loss([values.of(self.batch.action)], next_value)
+
     def _gradient_step(self) -> None:
         next_value = self._next_value()
         with training_mode(self.policy):
-            q = self.policy(self.batch.obs).of(self.batch.action)
-        loss = self.td.loss([q], next_value)
-        self.meter.add(critic_loss=loss, q=q.mean(), grad_norm=minimize(loss, self.optimizer))
+            values = self.policy(self.batch.obs)
+        loss, q = self._loss(values, next_value), values.of(self.batch.action).mean()
+        self.meter.add(critic_loss=loss, q=q, grad_norm=minimize(loss, self.optimizer))
         if self.config.target_every is None:
             self.target.follow(self.knobs.tau)
 

@@ -69,11 +69,15 @@ class TD3:
         norm = minimize(loss, self.critic_optimizer)
         self.critic_meter.add(critic_loss=loss, q=estimates[0].mean(), critic_grad_norm=norm)
 
+    def _policy_loss(self, q: Tensor, action: Tensor) -> Tensor:
+        return -q.mean()
+
     def _train_both(self) -> None:
         self._train_critics()
         with training_mode(self.policy):
             action = self.policy(self.batch.obs).action
-        loss = -self.critics.first(self.policy.inputs(self.batch.obs), action).mean()
+        q = self.critics.first(self.policy.inputs(self.batch.obs), action)
+        loss = self._policy_loss(q, action)
         self.actor_meter.add(policy_loss=loss, grad_norm=minimize(loss, self.actor_optimizer))
         self.actor_target.follow(self.knobs.tau)
         self.critic_target.follow(self.knobs.critic_tau)

@@ -1,15 +1,28 @@
 """Settings of the algorithms that learn from a replay buffer."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from fastrl.config.base import MAX_STEPS, Activation, CriticConfig, RunConfig
+from fastrl.config.cluster import ReplayClusterConfig
 from fastrl.config.optimizer import OptimizerConfig
 from fastrl.config.settings import setting
 from fastrl.errors import UsageError
 
 CriticLoss: TypeAlias = Literal["squared", "huber"]
+
+DATASET_HELP = "Learn from this Minari dataset, recorded run or .npz; steps are then updates."
+OFFLINE_LOOP = "fastrl.training.offline:OfflineLoop"
+
+
+def anchor_paths(config: RunConfig, *names: str) -> None:
+    """So that a run resumes from any directory. What is no path may be a Minari id."""
+    for name in names:
+        if (given := getattr(config, name)) and os.path.exists(given):  # noqa: PTH110
+            object.__setattr__(config, name, str(Path(given).absolute()))
 
 
 def _chance(part: str) -> float:
@@ -17,7 +30,10 @@ def _chance(part: str) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(RunConfig):
+class OffPolicyConfig(ReplayClusterConfig):
+    dataset: str | None = setting(None, DATASET_HELP)
+    prefill: str | None = setting(None, "Put this dataset in the replay before the first step.")
+
     batch_size: int = setting(256, "Transitions in one gradient step.", low=1, high=2**20)
     learning_starts: int = setting(1000, "Steps before the first update.", low=0, high=MAX_STEPS)
     train_every: int = setting(1, "Steps, over all envs, between bursts.", low=1, high=MAX_STEPS)
@@ -61,6 +77,9 @@ class OffPolicyConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        anchor_paths(self, "dataset", "prefill")
+        if self.dataset is not None and self.prefill is not None:
+            raise UsageError("dataset takes no env steps, and prefill does; give only one")
         if self.her and self.replay == "prioritized":
             raise UsageError(
                 "her needs replay uniform: a transition gets a new goal at each draw, "
@@ -75,6 +94,10 @@ class OffPolicyConfig(RunConfig):
 
     @property
     def loop(self) -> str:
+        if self.dataset is not None:
+            return OFFLINE_LOOP
+        if self.workers:
+            return "fastrl.distributed.loops:OffPolicyOnWorkers"
         return "fastrl.training.loops:OffPolicyLoop"
 
     @property
@@ -92,11 +115,12 @@ class OffPolicyConfig(RunConfig):
 
     def progress_at(self, env_steps: int) -> float:
         """As of the start of the steps that earned a burst, so the last one still learns."""
-        return max(env_steps - self.train_every, 0) / self.steps
+        earned_by = self.train_every if self.dataset is None else 0
+        return max(env_steps - earned_by, 0) / self.steps
 
     def cautions(self) -> Iterator[str]:
         yield from super().cautions()
-        if not self.updates_due(self.steps):
+        if self.dataset is None and not self.updates_due(self.steps):
             yield (
                 f"This run will not learn: its {self.steps:,} steps end before the first update, "
                 f"after learning_starts ({self.learning_starts:,}) and train_every more."

@@ -1,4 +1,4 @@
-"""Turns Gymnasium spaces, which EnvPool uses too, into specs."""
+"""Turns Gymnasium spaces, which EnvPool uses too, into specs, and back."""
 
 import math
 from collections.abc import Iterator
@@ -26,6 +26,30 @@ def describe(observation_space: Space[Any], action_space: Space[Any]) -> EnvSpec
         actions=_describe_actions(action_space),
         is_dict=isinstance(observation_space, spaces.Dict | spaces.Tuple),
     )
+
+
+def spaces_of(spec: EnvSpec) -> tuple[Space[Any], Space[Any]]:
+    """What `describe` takes. A spec knows neither an observation's bounds nor its nesting."""
+    parts = [(key, _space_of(field)) for key, field in spec.fields.items()]
+    return spaces.Dict(parts) if spec.is_dict else parts[0][1], _space_of(spec.actions)
+
+
+def _space_of(part: FieldSpec | DiscreteActions | BoxActions) -> Space[Any]:
+    shape, dtype = part.shape, np.dtype(part.dtype).type
+    if isinstance(part, BoxActions):
+        low, high = (np.array(bound, dtype).reshape(shape) for bound in (part.low, part.high))
+        return spaces.Box(low, high, shape, dtype)
+    if part.sizes and not shape:
+        return spaces.Discrete(part.sizes[0], start=part.starts[0])
+    if part.sizes:
+        sizes, starts = np.reshape(part.sizes, shape), np.reshape(part.starts, shape)
+        # MultiDiscrete keeps its sizes in its own dtype, where 256 bytes do not fit.
+        fits = dtype is not np.bool_ and sizes.max() <= np.iinfo(dtype).max
+        return spaces.MultiDiscrete(sizes, dtype if fits else np.int64, start=starts)
+    if issubclass(dtype, np.integer):
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    least, most = (0.0, 1.0) if dtype is np.bool_ else (-np.inf, np.inf)
+    return spaces.Box(least, most, shape, dtype)
 
 
 def field_paths(space: Space[Any]) -> dict[str, Path]:

@@ -24,6 +24,22 @@ class ActionMapping:
         centre, half_range = self._stretch
         return centre + half_range * actions
 
+    def from_env(self, actions: Array) -> Array:
+        """[N, *shape] -> [N, width]: the inverse of `to_env`."""
+        rows = actions.reshape(len(actions), -1)
+        if isinstance(self._actions, DiscreteActions):
+            return rows.astype(np.int64) - self._actions.starts
+        if self._stretch is not None:
+            centre, half_range = self._stretch
+            rows = (rows - centre) / np.where(half_range, half_range, 1)
+        return rows.astype(np.float32)
+
+    @property
+    def log_stretch(self) -> float:
+        """By how much a log-density is lower in the environment's units."""
+        half_range = np.ones(1) if self._stretch is None else self._stretch[1]
+        return float(np.log(half_range[half_range > 0]).sum())
+
     def to_env(self, actions: Array) -> Array:
         """[N, width] -> [N, *shape], as a Gymnasium or EnvPool environment accepts them."""
         return self._actions.to_env(self.in_env_units(actions))

@@ -4,7 +4,7 @@ import logging
 import math
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from fastrl.buffers.memory import require_memory
 from fastrl.collect.transitions import shaped_reward
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.cuda.placement import OnDevice, Placement
-from fastrl.envs import Envs
+from fastrl.datasets.dataset import Dataset
+from fastrl.datasets.loading import read_dataset
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
-from fastrl.spec import GOAL_KEYS, Array
+from fastrl.spec import GOAL_KEYS, Array, EnvSpec
 from fastrl.training.feeders import DeviceFeeder, Feeder, PrefetchingFeeder, blank_batch
+from fastrl.training.filling import fill
 from fastrl.training.seeds import Stream
 
 _MOST_OF_GPU = 0.6  # Of its free memory. The rest is for updates, and for episodes' first frames.
@@ -26,40 +28,73 @@ _ROW_BYTES = 64  # A generous figure for a transition's reward, flags, links and
 logger = logging.getLogger(__name__)
 
 
+class Task(Protocol):
+    """What a buffer needs to know of the environments."""
+
+    name: str
+    spec: EnvSpec
+
+    def goal_reward(self) -> GoalReward | None: ...
+
+
 def make_feeder(
-    config: OffPolicyConfig, envs: Envs, goal_reward: GoalReward | None, place: Placement
+    config: OffPolicyConfig,
+    envs: Task,
+    goal_reward: GoalReward | None,
+    place: Placement,
+    dataset: Dataset | None = None,
+) -> Feeder:
+    """Its buffer starts out with `dataset`, or with the config's `prefill`."""
+    if config.prefill is not None:
+        dataset = read_dataset(config.prefill, envs.spec)
+    stored = 0 if dataset is None else len(dataset)
+    if stored > config.buffer_size:
+        raise UsageError(
+            f"prefill has {stored:,} steps, and buffer_size is {config.buffer_size:,}; raise that"
+        )
+    # A short run need not ask for memory that it can never fill.
+    needed = min(config.buffer_size, stored + config.steps + config.num_envs * config.n_step)
+    feeder = _empty_feeder(config, envs, goal_reward, place, needed)
+    if dataset is not None:
+        fill(feeder.buffer, dataset, config)
+    return feeder
+
+
+def _empty_feeder(
+    config: OffPolicyConfig,
+    envs: Task,
+    goal_reward: GoalReward | None,
+    place: Placement,
+    needed: int,
 ) -> Feeder:
     spec, size = envs.spec, config.batch_size
     make_buffer = partial(_make_buffer, config, envs, goal_reward)
     require_memory(2 * size * spec.nbytes, f"a batch of {size:,}")
     batch = blank_batch(spec, config)
     if not isinstance(place, OnDevice):
-        return Feeder(config, _as_large_as_fits(make_buffer, config), batch)
+        return Feeder(config, _as_large_as_fits(make_buffer, config, needed), batch)
     if not config.her:  # Its rewards come from a NumPy function.
         each = spec.nbytes // spec.history + 2 * spec.zero_actions().nbytes + _ROW_BYTES
-        if _capacity(config) * each <= _MOST_OF_GPU * place.free_bytes():
+        if needed * each <= _MOST_OF_GPU * place.free_bytes():
             with suppress(MemoryError):
-                return DeviceFeeder(config, make_buffer(_capacity(config), place.gpu), batch, place)
+                return DeviceFeeder(config, make_buffer(needed, place.gpu), batch, place)
         logger.warning("The replay buffer stays on the host, as %s has no room.", place.device)
-    return PrefetchingFeeder(config, _as_large_as_fits(make_buffer, config), batch, place)
+    return PrefetchingFeeder(config, _as_large_as_fits(make_buffer, config, needed), batch, place)
 
 
-def _as_large_as_fits(make: partial[ReplayBuffer], config: OffPolicyConfig) -> ReplayBuffer:
+def _as_large_as_fits(
+    make: partial[ReplayBuffer], config: OffPolicyConfig, needed: int
+) -> ReplayBuffer:
     """The host's memory is only taken as it fills, and the run may be extended."""
     try:
         return make(config.buffer_size)
     except MemoryError:
-        return make(_capacity(config))
-
-
-def _capacity(config: OffPolicyConfig) -> int:
-    """A short run need not ask for memory that it can never fill."""
-    return min(config.buffer_size, config.steps + config.num_envs * config.n_step)
+        return make(needed)
 
 
 def _make_buffer(
     config: OffPolicyConfig,
-    envs: Envs,
+    envs: Task,
     reward: GoalReward | None,
     capacity: int,
     device: Any = "cpu",
@@ -98,7 +133,7 @@ def _is_reached(reward: GoalReward, achieved: Array, desired: Array) -> Array:
     return reward(achieved, desired) >= reward(desired, desired)
 
 
-def _hindsight_reward(envs: Envs, given: GoalReward | None) -> GoalReward:
+def _hindsight_reward(envs: Task, given: GoalReward | None) -> GoalReward:
     if not envs.spec.has_goals:
         raise UsageError(
             f"her needs observations with an {' and a '.join(GOAL_KEYS)} of one shape and dtype, "

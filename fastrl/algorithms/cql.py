@@ -1,0 +1,27 @@
+"""Conservative Q-learning (Kumar et al. 2020) for discrete actions."""
+
+from torch import Tensor
+
+from fastrl.algorithms.dqn import DQN
+from fastrl.algorithms.learner import Setup
+from fastrl.algorithms.temporal_difference import Transitions
+from fastrl.config.offline import CQLConfig
+from fastrl.engine import Knobs
+from fastrl.nets.distributions import ActionValues, forbid, select
+from fastrl.spec import MASK_KEY
+
+
+def conservative_gap(values: Tensor, action: Tensor, mask: Tensor | None) -> Tensor:
+    """The legal values' soft maximum, less the data's action's (eq. 4). [B, A], [B, 1] -> [B]."""
+    return forbid(values, mask).logsumexp(1) - select(values, action)
+
+
+class CQL(DQN):
+    def __init__(self, config: CQLConfig, setup: Setup, batch: Transitions) -> None:
+        self._knobs = Knobs(setup.place, cql_alpha=config.cql_alpha)
+        super().__init__(config, setup, batch)
+
+    def _loss(self, values: ActionValues, next_value: Tensor) -> Tensor:
+        gap = conservative_gap(values.values, self.batch.action, self.batch.obs.get(MASK_KEY))
+        penalty = self._knobs.cql_alpha * (self.batch.weight * gap).mean()
+        return super()._loss(values, next_value) + penalty

@@ -1,0 +1,25 @@
+"""TD3+BC (Fujimoto and Gu 2021): TD3, with a policy that keeps close to the data's actions."""
+
+from torch import Tensor
+
+from fastrl.algorithms.learner import Setup, require_same_shape
+from fastrl.algorithms.td3 import TD3
+from fastrl.algorithms.temporal_difference import Transitions
+from fastrl.config.offline import TD3BCConfig
+from fastrl.engine import Knobs
+
+
+def anchored_policy_loss(q: Tensor, action: Tensor, taken: Tensor, *, alpha: Tensor) -> Tensor:
+    """Eq. 3 negated, with the scale of eq. 5. [B], [B, D], [B, D] -> [B]."""
+    require_same_shape(action=action, taken=taken)
+    scale = alpha / q.detach().abs().mean().clamp(min=1e-8)
+    return (action - taken).square().mean(1) - scale * q
+
+
+class TD3BC(TD3):
+    def __init__(self, config: TD3BCConfig, setup: Setup, batch: Transitions) -> None:
+        self._knobs = Knobs(setup.place, q_weight=config.q_weight)
+        super().__init__(config, setup, batch)
+
+    def _policy_loss(self, q: Tensor, action: Tensor) -> Tensor:
+        return anchored_policy_loss(q, action, self.batch.action, alpha=self._knobs.q_weight).mean()

@@ -1,0 +1,61 @@
+"""Recording a stored policy's episodes, and reading a dataset."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fastrl.api.policies import load_policy
+from fastrl.api.stored import PathLike, read_run
+from fastrl.config.recipe import read_config_file
+from fastrl.datasets.dataset import Dataset, joined
+from fastrl.datasets.loading import read_dataset
+from fastrl.datasets.minari_format import require_writable, write_minari
+from fastrl.envs import EnvSource, canonical_name
+from fastrl.errors import UsageError
+from fastrl.nets.trunk import Encoder
+from fastrl.runs.folder import Checkpoint, RunFolder
+from fastrl.training.demonstrations import demonstrate
+
+
+def record_dataset(
+    run: PathLike,
+    dataset: PathLike,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    sample: bool = False,
+    checkpoint: Checkpoint = "last",
+    env: EnvSource | None = None,
+    env_option: dict[str, Any] | None = None,
+    encoder: Encoder | None = None,
+) -> Dataset:
+    """Plays a stored policy, and writes its episodes to the new folder `dataset` for Minari.
+
+    With `sample`, actions are drawn from the policy, and their log-probabilities are kept.
+    """
+    env, config = read_run(
+        run, "record", env, eval_episodes=episodes, seed=seed, env_option=env_option
+    )
+    algo = str(read_config_file(RunFolder.existing(run).config).algo)
+    policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
+    require_writable(policy.spec)
+    folder = _free(dataset)
+    played = demonstrate(policy, env, config, config.eval_episodes, sample=sample)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        write_minari(_free(folder), policy.spec, played, algo=algo, env=canonical_name(env))
+    except OSError as error:
+        raise UsageError(f"cannot write {folder}: {error.strerror or error}") from error
+    return joined(played)
+
+
+def load_dataset(dataset: PathLike) -> Dataset:
+    """Reads and checks whatever `dataset=` takes: a Minari folder or id, a run, or an .npz."""
+    return read_dataset(os.fspath(dataset))
+
+
+def _free(path: PathLike) -> Path:
+    folder = Path(path).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} already exists, and a dataset never overwrites it")
+    return folder

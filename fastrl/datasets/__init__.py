@@ -1,0 +1,1 @@
+"""Recorded experience: reading it, checking it, and writing it."""

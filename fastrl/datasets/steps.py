@@ -1,0 +1,65 @@
+"""Steps of many environments as rows in their order of arrival, and episodes out of those."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastrl.datasets.dataset import Dataset
+from fastrl.envs import Step
+from fastrl.spec import MASK_KEY, Array, EnvSpec, Observations
+
+
+class StepRows:
+    """A row holds a step and the newest frame that it led to, or only an episode's first frame."""
+
+    def __init__(self, spec: EnvSpec, *, with_log_prob: bool = False) -> None:
+        self._spec = spec
+        self._with_log_prob = with_log_prob
+        self._frames = {key: f"obs/{key}" for key in spec.zeros()}
+        frames = self._newest(spec.zeros(1))
+        self.dtype = np.dtype(
+            [
+                ("env", "<i4"),
+                ("is_start", "?"),
+                ("terminated", "?"),
+                ("reward", "<f4"),
+                *([("log_prob", "<f4")] if with_log_prob else []),
+                ("action", spec.actions.dtype, spec.actions.shape),
+                *((self._frames[key], one.dtype, one.shape[1:]) for key, one in frames.items()),
+            ]
+        )
+
+    def starts(self, envs: Array, obs: Observations) -> Array:
+        rows = np.zeros(len(envs), self.dtype)
+        rows["env"], rows["is_start"] = envs, True
+        for key, frames in self._newest(obs).items():
+            rows[self._frames[key]] = frames
+        return rows
+
+    def steps(self, envs: Array, actions: Array, step: Step) -> Array:
+        """`actions` are as the environments got them."""
+        rows = self.starts(envs, step.obs)
+        rows["is_start"], rows["action"] = ~step.valid, actions
+        rows["reward"], rows["terminated"] = step.reward, step.terminated
+        return rows
+
+    def episodes(self, rows: Array) -> Iterator[Dataset]:
+        """In the order in which they began. Each env's first row must be a start."""
+        by_env = np.argsort(rows["env"], kind="stable")
+        parts = np.split(by_env, rows["is_start"][by_env].nonzero()[0])
+        for part in sorted((part for part in parts if len(part) > 1), key=lambda part: part[0]):
+            own = np.asarray(rows[part])
+            yield Dataset(
+                spec=self._spec,
+                lengths=np.array([len(own) - 1]),
+                obs={key: own[name].copy() for key, name in self._frames.items()},
+                action=own["action"][1:].copy(),
+                reward=own["reward"][1:].copy(),
+                terminated=own["terminated"][1:].copy(),
+                log_prob=own["log_prob"][1:].copy() if self._with_log_prob else None,
+            )
+
+    def _newest(self, obs: Observations) -> Observations:
+        if self._spec.history == 1:
+            return obs
+        return {key: stack if key == MASK_KEY else stack[:, -1] for key, stack in obs.items()}

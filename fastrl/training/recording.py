@@ -1,0 +1,135 @@
+"""Records a run's own episodes.
+
+Steps go to a log, which a checkpoint marks and resuming cuts back, so each is there exactly once.
+Whenever training ends, the dataset is written anew from that log.
+"""
+
+import logging
+import os
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastrl.datasets.loading import RECORDED
+from fastrl.datasets.minari_format import require_writable, write_minari
+from fastrl.datasets.steps import StepRows
+from fastrl.envs import Step
+from fastrl.envs.simulator import Outcome
+from fastrl.errors import UsageError
+from fastrl.runs.folder import RunFolder
+from fastrl.runs.tensor_files import DamagedError
+from fastrl.spec import Array
+from fastrl.training.loop import Loop
+
+_PENDING_BYTES = 1 << 20
+
+logger = logging.getLogger(__name__)
+
+
+def require_recordable(loop: Loop) -> None:
+    if loop.job.recipe.config.record_from is None:
+        return
+    if loop.envs is None:
+        raise UsageError("record_from needs a run that steps its own environments in this process")
+    require_writable(loop.spec)
+
+
+class Recorder:
+    """Episodes are numbered from 0 as they begin. An async run steps in another thread."""
+
+    def __init__(self, folder: RunFolder, loop: Loop, first_episode: int) -> None:
+        assert loop.envs is not None
+        self._envs = envs = loop.envs
+        self._recipe = loop.job.recipe
+        self._first_episode = first_episode
+        self._log = folder.checkpoints / "recording.bin"
+        self._dataset = folder.path / RECORDED
+        self._table = StepRows(envs.spec)
+        self._actions = np.zeros(envs.num_envs, self._table.dtype)["action"].copy()
+        self._episode_of = np.full(envs.num_envs, -1)
+        self._episodes = self._written = self._crc = 0
+        self._pending = bytearray()
+        self._has_new_episodes = True
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Also a run that fails or is interrupted leaves its dataset."""
+        envs = self._envs
+        if self._has_new_episodes:
+            self._keep(self._table.starts(np.arange(envs.num_envs), envs.latest_obs))
+        envs.watchers.append(self)
+        try:
+            yield
+        finally:
+            envs.watchers.remove(self)
+            self._write_dataset()
+
+    def on_send(self, envs: Array, actions: Array) -> None:
+        self._actions[envs] = actions.reshape(len(envs), *self._actions.shape[1:])
+
+    def on_step(self, envs: Array, step: Step, outcome: Outcome) -> None:
+        self._keep(self._table.steps(envs, self._actions[envs], step))
+
+    def mark(self) -> dict[str, Any]:
+        """Makes the log last, and gives what `go_back` needs to get here."""
+        with self._lock:
+            self._write(sync=True)
+            return {
+                "bytes": self._written,
+                "crc32": self._crc,
+                "episodes": self._episodes,
+                "episode_of": self._episode_of.tolist(),
+            }
+
+    def go_back(self, mark: dict[str, Any], *, exact: bool) -> None:
+        """Unless the resume is exact, the episodes that were open count as cut short."""
+        try:
+            size = mark["bytes"]
+            crc = zlib.crc32(np.memmap(self._log, mode="r", shape=size).data) if size else 0
+        except (OSError, ValueError) as error:
+            raise DamagedError(self._log, error) from error
+        if crc != mark["crc32"]:
+            raise DamagedError(self._log, "its checksum is wrong")
+        self._written, self._crc = size, crc
+        self._episodes, self._episode_of[:] = mark["episodes"], mark["episode_of"]
+        self._has_new_episodes = not exact
+
+    def _keep(self, rows: Array) -> None:
+        envs = rows["env"]
+        with self._lock:
+            if len(begun := envs[rows["is_start"]]):
+                self._episode_of[begun] = self._episodes + np.arange(len(begun))
+                self._episodes += len(begun)
+            self._pending += rows[self._episode_of[envs] >= self._first_episode].tobytes()
+            if len(self._pending) > _PENDING_BYTES:
+                self._write()
+
+    def _write(self, *, sync: bool = False) -> None:
+        with self._log.open("ab") as file:
+            file.truncate(self._written)  # A process that was killed may have got further.
+            file.write(self._pending)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        self._crc = zlib.crc32(self._pending, self._crc)
+        self._written += len(self._pending)
+        self._pending.clear()
+
+    def _write_dataset(self) -> None:
+        with self._lock:
+            self._write()
+            count = self._written // self._table.dtype.itemsize
+        if not count:
+            logger.warning(
+                f"Nothing is recorded: {self._episodes:,} episodes have begun, "
+                f"and record_from is {self._first_episode:,}."
+            )
+            return
+        rows = np.memmap(self._log, self._table.dtype, "r", shape=count)
+        algo, env = self._recipe.algorithm.name, self._recipe.env
+        write_minari(self._dataset, self._envs.spec, self._table.episodes(rows), algo=algo, env=env)
