@@ -59,7 +59,7 @@ class Briefing:
     @classmethod
     def of(cls, role: Callable[..., Role], job: Job, policy: Policy) -> "Briefing":
         registered = gymnasium.registry.get(job.recipe.env.removeprefix("gym:"))
-        job = replace(job, callbacks=(), goal_reward=None)
+        job = replace(changed(job, learner=object), callbacks=(), goal_reward=None)  # These stay.
         return cls(role, job, policy.spec, policy.architecture, registered)
 
     def __call__(self, index: int, restarts: int, closing: ExitStack) -> Role:

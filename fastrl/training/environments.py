@@ -64,13 +64,16 @@ class Evaluator:
         )
         self._num_envs = min(config.eval_episodes, most)
 
-    def __call__(self, stream: Stream, viewer: Viewer | None = None) -> Evaluation:
+    def open(self, stream: Stream, viewer: Viewer | None = None) -> Envs:
         """For a `viewer`, the episodes follow one another in one environment."""
         config = self._config
         settings = {"seed": stream.seed(config.seed), "evaluation": True, **self._limit}
         num_envs = 1 if viewer else self._num_envs
-        with _open(self._source, config, num_envs, viewer=viewer, **settings) as envs:
-            evaluation = play(self._policy, envs, config.eval_episodes)
+        return _open(self._source, config, num_envs, viewer=viewer, **settings)
+
+    def __call__(self, stream: Stream, viewer: Viewer | None = None) -> Evaluation:
+        with self.open(stream, viewer) as envs:
+            evaluation = play(self._policy, envs, self._config.eval_episodes)
         if self._limit and FALLBACK_EPISODE_LIMIT in evaluation.lengths and not self._has_warned:
             self._has_warned = True
             logger.warning(
