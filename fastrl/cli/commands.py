@@ -72,7 +72,9 @@ def evaluate(arguments: list[str]) -> None:
 def describe_returns(result: "Evaluation") -> str:
     episodes = f"{len(result.returns)} episode{'s' if len(result.returns) > 1 else ''}"
     success = "" if result.success_rate is None else f", {result.success_rate:.0%} successful"
-    return f"return {result.mean_return:,.1f} ± {result.std_return:,.1f} over {episodes}{success}"
+    text = f"return {result.mean_return:,.1f} ± {result.std_return:,.1f} over {episodes}{success}"
+    before = result.metrics().get("return_before")
+    return text if before is None else f"{text}; {before:,.1f} before adapting to their tasks"
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def envs(arguments: list[str]) -> None:
     from fastrl.envs import list_envs
 
     known = list_envs()
-    names = known["envpool"] + [f"gym:{name}" for name in known["gymnasium"]]
+    names = known["envpool"] + known["tasks"] + [f"gym:{name}" for name in known["gymnasium"]]
     matches = [name for name in names if text.casefold() in name.casefold()]
     if not matches:
         raise unknown_name("environment", text, names)

@@ -28,6 +28,7 @@ def record(arguments: list[str]) -> None:
     from fastrl.api.shipping import record_video
 
     episodes = 1 if flags.episodes is None else flags.episodes
-    keywords = flags.keywords() | {"episodes": episodes}
+    keywords = flags.keywords()
+    keywords["episodes"] = episodes
     result = record_video(flags.run, flags.video, fps=flags.fps, **keywords)
     print(f"wrote {flags.video}: {describe_returns(result)}")

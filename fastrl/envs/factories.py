@@ -31,10 +31,10 @@ def find_factory(
                 import_module(source.module)
             return _registered_factory(source.target, options, max_episode_steps, renders)
         source = import_function(f"{source.module}:{source.target}", "factory")
-    _check_options(source, options)
+    check_options(source, options)
     if renders:
         options = _with_render_mode(source, options)
-    return functools.partial(_call_factory, source, dict(options), max_episode_steps)
+    return functools.partial(call_factory, source, dict(options), max_episode_steps)
 
 
 def cannot_start(what: str, error: Exception) -> UsageError:
@@ -62,14 +62,14 @@ def _registered_factory(
         creator = load_env_creator(creator) if isinstance(creator, str) else creator
     except Exception as error:
         raise cannot_start(f"cannot load {env_id}", error) from error
-    _check_options(creator, options)
+    check_options(creator, options)
     if renders:
         options = _with_render_mode(creator, options)
     keywords = {"max_episode_steps": max_episode_steps, "disable_env_checker": True, **options}
     return functools.partial(gymnasium.make, entry, **keywords)
 
 
-def _call_factory(
+def call_factory(
     factory: Callable[..., GymEnv], options: Mapping[str, Any], max_episode_steps: int | None
 ) -> GymEnv:
     env = factory(**options)
@@ -81,13 +81,13 @@ def _call_factory(
 def _with_render_mode(creator: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
     """A creator that does not take one may still choose it by itself."""
     try:
-        _check_options(creator, {"render_mode": None})
+        check_options(creator, {"render_mode": None})
     except UsageError:
         return options
     return {**options, "render_mode": "rgb_array"}
 
 
-def _check_options(creator: Any, options: Mapping[str, Any]) -> None:
+def check_options(creator: Any, options: Mapping[str, Any]) -> None:
     try:
         parameters = inspect.signature(creator).parameters.values()
     except (TypeError, ValueError):  # Native code need not have a signature.

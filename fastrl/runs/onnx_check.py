@@ -45,6 +45,7 @@ def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> 
     spec, normalizer = policy.spec, policy.inputs.normalizer
     obs = spec.zeros(rows)
     first_column = 0
+    values: Array
     for key, field in spec.fields.items():
         shape, dtype = obs[key].shape, obs[key].dtype
         if field.kind == "image":
