@@ -6,7 +6,8 @@ from pathlib import Path
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from fastrl.cli.flags import EnvOptions, given_settings, named_function, parse, with_settings
-from fastrl.config.base import CHANGEABLE, RunConfig
+from fastrl.config.base import CHANGEABLE
+from fastrl.config.cluster import ClusterConfig
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class _Flags:
     """Continue a run from its last checkpoint. Settings that are left out stay as they were."""
 
     run: Positional[Path]
-    """The run folder."""
+    """The folder of a run, or of a group of seeds."""
     fresh_episodes: FlagCreatePairsOff[bool] = False
     """Start new episodes at once, instead of replaying the old ones to go on exactly."""
     env: str | None = None
@@ -28,18 +29,27 @@ class _Flags:
 
 def resume(arguments: list[str]) -> None:
     """Continue a run, or extend it."""
-    schema = with_settings(_Flags, RunConfig, only=CHANGEABLE)
+    schema = with_settings(_Flags, ClusterConfig, only=CHANGEABLE)
     flags = parse(schema, arguments, "fastrl resume")
-    from fastrl.api import training
+    from fastrl.api import seeds, training
     from fastrl.cli.display import progress_display
+    from fastrl.cli.seeds import train_seeds
+    from fastrl.runs.group import GroupFolder
 
+    encoder = named_function(flags.encoder, "encoder")
+    goal_reward = named_function(flags.goal_reward, "goal reward")
+    settings = given_settings(flags, ClusterConfig, arguments)
+    if (group := GroupFolder.at(flags.run)).config.is_file():
+        job, stored = seeds.stored_group(group, flags.env, encoder, goal_reward, settings)
+        train_seeds(job, stored, group.path, resume=True, fresh=flags.fresh_episodes)
+        return
     with progress_display() as display:
         training.resume(
             flags.run,
             env=flags.env,
-            encoder=named_function(flags.encoder, "encoder"),
-            goal_reward=named_function(flags.goal_reward, "goal reward"),
+            encoder=encoder,
+            goal_reward=goal_reward,
             callbacks=[display],
             fresh_episodes=flags.fresh_episodes,
-            **given_settings(flags, RunConfig, arguments),
+            **settings,
         )

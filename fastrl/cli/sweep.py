@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import Positional, arg
 
 from fastrl.cli.flags import given_settings, named_function, parse, with_settings
-from fastrl.config.base import RunConfig
+from fastrl.config.cluster import ClusterConfig
 from fastrl.config.settings import Rule, Setting
 from fastrl.errors import TrainingError
 
 if TYPE_CHECKING:
     from fastrl.experiments.sweep import Trial
 
+_SETTINGS = ("time_limit", "threads", "device", "compile", "ray_address")
 _TRIALS = Setting("--trials", int, 20, Rule(low=1, high=10_000))
 
 
@@ -41,7 +42,7 @@ class _Flags:
 
 def sweep(arguments: list[str]) -> None:
     """Search for the best settings."""
-    schema = with_settings(_Flags, RunConfig, only=("time_limit", "threads", "device", "compile"))
+    schema = with_settings(_Flags, ClusterConfig, only=_SETTINGS)
     flags = parse(schema, arguments, "fastrl sweep")
     trials = _TRIALS.convert(flags.trials)
     from fastrl.api.sweeps import read_sweep
@@ -55,7 +56,7 @@ def sweep(arguments: list[str]) -> None:
         flags.env,
         named_function(flags.encoder, "encoder"),
         named_function(flags.goal_reward, "goal reward"),
-        given_settings(flags, RunConfig, arguments),
+        given_settings(flags, ClusterConfig, arguments),
     )
     out = (flags.out or Path("runs", f"sweep-{flags.file.stem}")).expanduser()
     search = Sweep(job=job, space=space, path=out, trials=trials, prune=flags.prune)

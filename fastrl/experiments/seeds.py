@@ -62,7 +62,7 @@ def train_group(
     trainer = SideBySide(train, job, len(seeds), len(seeds) - len(waiting), show)
     try:
         trainer.run(
-            tasks, parting=f"Saved. Go on with: fastrl resume {shlex.quote(str(folder.path))}"
+            tasks, parting=f"Stopped. Go on with: fastrl resume {shlex.quote(str(folder.path))}"
         )
     except UsageError:
         if is_new and not any(folder.run(seed).path.exists() for seed in seeds):

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fastrl.config.base import RunConfig
+from fastrl.config.cluster import ClusterConfig
 from fastrl.envs import runs_user_code
 from fastrl.errors import UsageError
 from fastrl.experiments.trainee import Ended, Evaluated, Notice, Progress, Train, packed
@@ -70,6 +71,8 @@ def with_settings(job: Job, **settings: object) -> Job:
 def runs_at_once(config: RunConfig, cores: int) -> int:
     learner = config.threads or 1
     envs = max(config.env_threads or learner, config.env_workers or 0)
+    if isinstance(config, ClusterConfig) and config.workers and not config.ray_address:
+        envs *= config.workers
     return max(1, cores // (learner + envs if config.collect == "async" else max(learner, envs)))
 
 
@@ -111,7 +114,9 @@ class _Trainee:
             if not has_exited:
                 return None
         self.close()
-        if (code := self.process.returncode) < 0:
+        if (code := self.process.returncode) in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            return Ended("its process was told to stop", is_outside=True)
+        if code < 0:
             return Ended(f"its process died of a signal: {signal.strsignal(-code)}")
         return Ended(f"its process exited with status {code}")
 

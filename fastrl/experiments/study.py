@@ -9,7 +9,7 @@ from typing import Any
 from fastrl.config.base import CHANGEABLE
 from fastrl.config.recipe import Recipe
 from fastrl.config.settings import settings_of
-from fastrl.errors import UsageError
+from fastrl.errors import TrainingError, UsageError
 from fastrl.experiments.space import Space
 from fastrl.extras import require
 
@@ -41,6 +41,8 @@ def opened_study(path: Path, recipe: Recipe, space: Space, *, prune: bool) -> It
         )
         _require_same_sweep(study, _definition(recipe, space), path.parent)
         yield study
+    except (DatabaseError, optuna.exceptions.StorageInternalError) as error:
+        raise TrainingError(f"cannot use {path}: {error.__cause__ or error}") from error
     finally:
         storage.remove_session()
         storage.engine.dispose()

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastrl.errors import UsageError
+from fastrl.errors import TrainingError, UsageError
 from fastrl.experiments.side_by_side import HopelessError, Show, SideBySide, Task, with_settings
 from fastrl.experiments.space import Space
 from fastrl.experiments.study import opened_study, unfinished_trials
@@ -64,7 +64,7 @@ class _Search:
         sweep, done = self._sweep, len(self._ended())
         self._write_best()
         trainer = SideBySide(train, sweep.job, max(sweep.trials, done), done, show)
-        trainer.run(self._tasks(trainer), parting="Saved. The same command continues the sweep.")
+        trainer.run(self._tasks(trainer), parting="Stopped. The same command continues the sweep.")
         return self._ended()
 
     def _tasks(self, trainer: SideBySide) -> Iterator[Task]:
@@ -110,6 +110,10 @@ class _Search:
         return "pruning"
 
     def _on_end(self, trial: Any, ended: Ended) -> None:
+        if ended.is_outside:  # It says nothing of the settings, so the trial stays open.
+            raise TrainingError(
+                f"trial {trial.number}: {ended.failure}; the same command continues the sweep"
+            )
         folder, failure, score = self._folder(trial), ended.failure, None
         if failure is None and trial.number not in self._pruned:
             summary = folder.read_summary()

@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -53,6 +54,7 @@ class Notice(NamedTuple):
 class Ended(NamedTuple):
     failure: str | None = None
     is_mistake: bool = False  # The failure was a UsageError.
+    is_outside: bool = False  # It came from outside, as a full disk does, and may pass.
 
 
 def packed(train: Train, job: Job, out: Path) -> bytes:
@@ -85,7 +87,7 @@ def _carry_out(order: bytes, relay: "_Relay") -> Ended:
             gymnasium.registry[registered.id] = registered
         train(replace(job, callbacks=[*job.callbacks, relay], created=time.perf_counter()), out)
     except (UsageError, TrainingError, OSError) as error:
-        return Ended(str(error), isinstance(error, UsageError))
+        return Ended(str(error), isinstance(error, UsageError), isinstance(error, OSError))
     except Exception as error:
         return Ended(user_traceback(error))
     return Ended()
@@ -113,7 +115,11 @@ class _Relay(Callback):
     def end(self, ended: Ended) -> None:
         with self._sending:
             self._run = None
-            self.send(ended)
+            try:
+                self._line.send(ended)
+            except OSError:  # After a signal the parent only waits, and saving may have failed.
+                if ended.failure:
+                    print(f"fastrl: {ended.failure}", file=sys.stderr)
 
     def send(self, message: object) -> None:
         with self._sending, suppress(OSError):  # The run is saved even if no one listens.

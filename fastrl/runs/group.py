@@ -14,7 +14,7 @@ from fastrl.config.recipe import ConfigFile, Recipe, read_config_file
 from fastrl.config.settings import settings_of
 from fastrl.errors import UsageError
 from fastrl.files import UNFINISHED, written_whole
-from fastrl.runs.folder import BusyError, RunFolder, new_names
+from fastrl.runs.folder import GROUP_CONFIG, BusyError, RunFolder, new_names
 
 MAX_SEEDS = 1000
 _LOCK = ".lock"
@@ -54,7 +54,7 @@ class GroupFolder:
 
     @property
     def config(self) -> Path:
-        return self.path / "group.toml"
+        return self.path / GROUP_CONFIG
 
     def run(self, seed: int) -> RunFolder:
         return RunFolder(self.path / f"seed-{seed}")

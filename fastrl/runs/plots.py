@@ -24,6 +24,7 @@ FORMATS = (".png", ".svg", ".pdf")
 MAX_PANELS = 36
 MAX_CURVES = 100
 _MAX_POINTS = 400
+_RAGGED = 0.05  # The part of the axis within which runs count as ending together.
 _DEFAULT_METRICS = ("episode/return", "eval/return")
 _MARKERS = ("", "o", "s", "^", "v", "D", "x", "+", "*", "p")  # One for each round of ten colours.
 _AS_TYPED = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
@@ -41,18 +42,29 @@ class Band(NamedTuple):
 
 def band_of(curves: Sequence[tuple[Array, Array]]) -> Band:
     """Each curve is interpolated between its own rows, and counts nowhere beyond them."""
-    x = np.unique(np.concatenate([at for at, _ in curves]))
     if len(curves) == 1:
         at, values = curves[0]
         return Band(at, values, values, values, np.ones(len(at), int))
-    if len(x) > _MAX_POINTS:
-        ends = [end for at, _ in curves for end in (at[0], at[-1])]
-        x = np.union1d(np.linspace(x[0], x[-1], _MAX_POINTS), [max(ends[::2]), min(ends[1::2])])
+    x = _shared_points([at for at, _ in curves])
     table = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
     scores = [column[~np.isnan(column)] for column in table.T]
     estimates = np.array([estimate(each) if len(each) else [np.nan] * 3 for each in scores])
     iqm, low, high = estimates.T
     return Band(x, iqm, low, high, np.array([len(each) for each in scores]))
+
+
+def _shared_points(each: list[Array]) -> Array:
+    """Runs of one length end a few steps apart, and the last of them must not show as a spike."""
+    starts, ends = np.array([(at[0], at[-1]) for at in each]).T
+    slack = _RAGGED * (ends.max() - starts.min())
+    first, last = (
+        starts[starts <= starts.min() + slack].max(),
+        ends[ends >= ends.max() - slack].min(),
+    )
+    x = np.unique(np.concatenate(each))
+    if len(x) > _MAX_POINTS:
+        x = np.union1d(np.linspace(first, last, _MAX_POINTS), [starts.max(), ends.min()])
+    return x[(first <= x) & (x <= last)]
 
 
 def plot(paths: Sequence[Path], out: Path, x: str, metrics: Sequence[str]) -> None:
