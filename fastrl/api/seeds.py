@@ -8,6 +8,7 @@ from typing import Any
 from fastrl.api.stored import PathLike
 from fastrl.api.training import make_job, require_same_job, start_or_resume
 from fastrl.config.base import RunConfig
+from fastrl.distributed.collectives import launched_ranks
 from fastrl.envs import EnvSource, runs_user_code
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError, not_named_again
@@ -55,6 +56,8 @@ def start_group(
     show: Show | None = None,
 ) -> Group:
     """With `resume`, the seeds join those that the group has."""
+    if launched_ranks() > 1:
+        raise UsageError("seeds train in processes of their own; start them without torchrun")
     checked, job = checked_seeds(seeds), with_settings(job, seed=0)
     if resume and out is None:
         raise UsageError("resume needs the folder of the group, in --out or out=")

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastrl.api.training import make_job
 from fastrl.config.recipe import read_config_file
+from fastrl.distributed.collectives import launched_ranks
 from fastrl.envs import EnvSource, runs_user_code
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
@@ -23,6 +24,8 @@ def read_sweep(
     settings: dict[str, Any],
 ) -> tuple[Job, Space]:
     """A config file with a `[space]` table. Gives what the trials share, and what they vary."""
+    if launched_ranks() > 1:
+        raise UsageError("trials train in processes of their own; start them without torchrun")
     file = read_config_file(path)
     fixed = dict(file.settings)
     table = fixed.pop("space", None)

@@ -72,7 +72,7 @@ def runs_at_once(config: RunConfig, cores: int) -> int:
     learner = config.threads or 1
     envs = max(config.env_threads or learner, config.env_workers or 0)
     if isinstance(config, ClusterConfig) and config.workers and not config.ray_address:
-        envs *= config.workers
+        envs = envs * config.workers + learner
     return max(1, cores // (learner + envs if config.collect == "async" else max(learner, envs)))
 
 

@@ -131,6 +131,8 @@ def _number(cell: str, name: str, where: str) -> float:
     try:
         number = float(cell or "nan")
     except ValueError:
+        if name not in _AXES and not any(map(str.isdigit, cell)):
+            return math.nan  # A remark, or "n/a".
         raise UsageError(
             f"{where}: {name} is {cell[:60]!r}; write numbers plainly, as in 1234.5"
         ) from None

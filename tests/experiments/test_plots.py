@@ -113,6 +113,7 @@ def test_axes(stored, x, metrics, label, expected):
         METRICS.replace("\n", ",,\n") + ",,,,,\n\n",
         METRICS.replace("2000", '"2.00E+03"').replace(",", ", "),
         METRICS.replace("0.5,\n", "0.5\n"),
+        METRICS.replace("0.5,\n", "0.5,n/a\n"),
     ],
 )
 def test_a_resaved_file_reads_the_same(stored, resaved):

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -91,6 +92,15 @@ def test_the_time_limit_is_for_the_whole_group(cli, monkeypatch):
     monkeypatch.setattr("fastrl.experiments.side_by_side.usable_cores", lambda: 1)
     output = cli("train", "a2c", ENV, *FLAGS, "--steps", 1e9, "--seeds", 0, 1, "--time-limit", 2)
     assert output.endswith("at the time limit\n  seed 1  had no turn within the time limit\n")
+
+
+def test_a_failed_seed_is_named_beside_the_finished_ones(cli, tmp_path):
+    line = ["train", "a2c", ENV, *FLAGS, "--steps", 50, "--out", "group", "--resume", "--seeds"]
+    cli(*line, 0)
+    (tmp_path / "group/seed-1").write_text("in the way")
+    output = cli(*line, 1, code=1)
+    assert "Seed 1 failed: group/seed-1 already exists" in output
+    assert re.search(r"seed 0  return .*\n  seed 1  failed\nfastrl: 1 of 2 seeds failed", output)
 
 
 def test_a_mistake_that_all_seeds_share_leaves_nothing(cli, tmp_path, monkeypatch):
