@@ -15,6 +15,8 @@ TASK_FAMILIES = {
     for name in ("HalfCheetahDirection", "HalfCheetahVelocity", "PointNavigation")
 }
 
+NO_ENV = "none"  # A run that learns from a dataset may have none.
+
 
 class EnvName(NamedTuple):
     """A name taken apart: `target` is an id or a factory, and `module` is imported to find it."""
@@ -60,6 +62,8 @@ def runs_user_code(name: str) -> bool:
 
 def parse_name(name: str) -> EnvName:
     """Takes a name apart, and checks that an id which needs no import exists."""
+    if name == NO_ENV:
+        raise UsageError("this needs an environment, and the run has none; give --env or env=")
     match name.split(":"):
         case [env_id] if env_id in _envpool_ids():
             return EnvName("envpool", None, env_id)
