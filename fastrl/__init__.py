@@ -7,6 +7,7 @@ from fastrl.errors import TrainingError, UsageError
 from fastrl.version import __version__
 
 if TYPE_CHECKING:
+    from fastrl.api.datasets import load_dataset, record_dataset
     from fastrl.api.meta import adapt
     from fastrl.api.policies import evaluate, load_policy
     from fastrl.api.seeds import train_seeds
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # These import torch, which the buffers and `--help` do without.
 _IMPORTED_LATE = {
+    "api.datasets": ("load_dataset", "record_dataset"),
     "api.meta": ("adapt",),
     "api.policies": ("evaluate", "load_policy"),
     "api.seeds": ("train_seeds",),
@@ -49,7 +51,9 @@ __all__ = [
     "adapt",
     "evaluate",
     "export",
+    "load_dataset",
     "load_policy",
+    "record_dataset",
     "record_video",
     "resume",
     "train",

@@ -12,7 +12,7 @@ from fastrl.config.recipe import NO_FILE, ConfigFile, Recipe, layer_config, read
 from fastrl.config.registry import Algorithm, find_algorithm
 from fastrl.config.settings import settings_of
 from fastrl.distributed.ranks import on_all_ranks
-from fastrl.envs import EnvSource, canonical_name, env_family
+from fastrl.envs import NO_ENV, EnvSource, canonical_name, env_family
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError, not_named_again
 from fastrl.nets.trunk import Encoder
@@ -26,7 +26,7 @@ from fastrl.user_code import name_of
 
 def train(
     algo: str,
-    env: EnvSource,
+    env: EnvSource | None = None,
     *,
     out: PathLike | None = None,
     resume: bool = False,
@@ -38,6 +38,8 @@ def train(
     **settings: Any,
 ) -> Run:
     """Trains `algo` on `env`, an id or a function that returns a `gymnasium.Env`.
+
+    With a `dataset`, the environment is only for evaluation, and may be left out.
 
     `settings` have the names of the command line's flags. They override `config`, a TOML file or
     a config object, which overrides the environment's preset unless `preset="none"`.
@@ -111,7 +113,7 @@ def _may_be_same(stored: str | None, given: str) -> bool:
 
 def make_job(
     algo: str,
-    env: EnvSource,
+    env: EnvSource | None,
     config: RunConfig | ConfigFile | PathLike | None,
     preset: str | None,
     encoder: Encoder | None,
@@ -120,16 +122,19 @@ def make_job(
     callbacks: Sequence[Callback] = (),
 ) -> Job:
     """Checks and layers the arguments of `train`."""
-    algorithm, name = find_algorithm(algo), canonical_name(env)
+    algorithm, env = find_algorithm(algo), NO_ENV if env is None else env
+    name = NO_ENV if env == NO_ENV else canonical_name(env)
     if not isinstance(callbacks, Sequence) or not all(isinstance(c, Callback) for c in callbacks):
         raise UsageError(f"callbacks must be a list of fastrl.Callback objects, not {callbacks!r}")
     file = _as_file(config, algorithm)
     for role, given in ("encoder", encoder), ("goal_reward", goal_reward):
         if (stored := getattr(file, role)) and given is None:
             raise not_named_again(role, stored)
-    layered = layer_config(
-        algo, name, family=env_family(name), preset=preset, file=file, keywords=settings
-    )
+    family = None if name == NO_ENV else env_family(name)
+    layered = layer_config(algo, name, family=family, preset=preset, file=file, keywords=settings)
+    if name == NO_ENV and getattr(layered, "dataset", None) is None:
+        data = ", or give a dataset" if hasattr(layered, "dataset") else ""
+        raise UsageError(f"name an environment for {algo}, such as CartPole-v1{data}")
     if goal_reward is not None and not getattr(layered, "her", None):
         raise UsageError("goal_reward is only used by hindsight replay, such as --her future")
     address = getattr(layered, "ray_address", None)

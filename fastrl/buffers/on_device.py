@@ -123,6 +123,18 @@ class DeviceBuffer:
             self._mirror.catch_up()
             self._mirror.take_sampler()
 
+    def save_sampler(self, write: Callable[[memoryview], None]) -> None:
+        with self._lock:
+            self._mirror.catch_up()
+            self._mirror.return_sampler()
+            self._host.save_sampler(write)
+
+    def load_sampler(self, read_into: Callable[[memoryview], object]) -> None:
+        with self._lock:
+            self._mirror.catch_up()
+            self._host.load_sampler(read_into)
+            self._mirror.take_sampler()
+
     def _require_not_capturing(self, call: str) -> None:
         if self._device.is_capturing():
             raise RuntimeError(

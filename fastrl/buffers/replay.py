@@ -338,6 +338,18 @@ class ReplayBuffer:
             self._native = None  # Frees the memory first.
             self._read_contents(reader)
 
+    def _save_sampler(self) -> Array:
+        """The random stream and the priorities, which are all that sampling changes, as bytes."""
+        assert self._native
+        state = bytearray()
+        self._native.save_sampler(state.extend)
+        return np.frombuffer(state, np.uint8)
+
+    def _load_sampler(self, state: Array) -> None:
+        """From a buffer that held the same transitions."""
+        assert self._native
+        self._native.load_sampler(io.BytesIO(state.data).readinto)
+
     def _read_contents(self, reader: ArchiveReader) -> None:
         if reader.header["schema"] is not None:
             self._schema = Schema.declared(reader.header["schema"])

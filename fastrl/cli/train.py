@@ -97,12 +97,13 @@ def read_request(
         raise UsageError(f"name an algorithm ({', '.join(ALGORITHMS)}) first: {usage}")
     config_type = find_algorithm(algo).config
     parsed = parse(with_settings(own_flags, config_type), flags, f"{command} {algo} ENV")
-    if env is None:
-        raise UsageError(f"name an environment before the flags: {command} {algo} CartPole-v1")
     settings = given_settings(parsed, config_type, flags)
+    if env is None and "dataset" not in settings | file.settings:
+        raise UsageError(f"name an environment before the flags: {command} {algo} CartPole-v1")
 
-    from fastrl.envs import runs_user_code
+    from fastrl.envs import NO_ENV, runs_user_code
 
+    env = NO_ENV if env is None else env
     if len(names) < 2 and runs_user_code(env):
         raise UsageError(
             f"{path} uses the env {env}, and a file never imports code; "
@@ -117,6 +118,7 @@ def _overview() -> str:
         "usage: fastrl train ALGO ENV [FLAGS]\n       fastrl train --config FILE.toml [FLAGS]\n\n"
         f"ALGO is one of:\n{listed}\n\n"
         "ENV is an EnvPool id, else a Gymnasium id; or gym:ID, gym:module:ID, py:module:factory.\n"
+        "With --dataset it is only for evaluation, and may be left out.\n"
         "\nThe most used flags are --steps, --seed, --seeds, --out, --config and --preset.\n"
         "`fastrl train ALGO --help` lists them all."
     )

@@ -109,6 +109,9 @@ class RunConfig:
         None, "Steps between metric rows; none is 1% of the run, at most 50,000.", low=1
     )
     log_info: tuple[str, ...] = setting((), "Keys of the env's info whose means are logged.")
+    record_from: int | None = setting(
+        None, "Keep the episodes from this one on, counted from 0, in RUN/dataset.", low=0
+    )
 
     adapts_lr: ClassVar[bool] = False
 

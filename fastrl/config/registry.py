@@ -7,6 +7,7 @@ from fastrl.config.a3c import A3CConfig
 from fastrl.config.base import RunConfig
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.off_policy import DDPGConfig, DQNConfig, SACConfig, TD3Config
+from fastrl.config.offline import BCConfig, CQLConfig, TD3BCConfig
 from fastrl.config.on_policy import A2CConfig, PPOConfig
 from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
 from fastrl.errors import UsageError, unknown_name
@@ -65,3 +66,6 @@ register(Algorithm("vpg", VPGConfig, "fastrl.algorithms.vpg:VPG"))
 register(Algorithm("trpo", TRPOConfig, "fastrl.algorithms.trpo:TRPO"))
 register(Algorithm("reps", REPSConfig, "fastrl.algorithms.reps:REPS"))
 register(Algorithm("maml", MAMLConfig, "fastrl.algorithms.maml:MAML"))
+register(Algorithm("bc", BCConfig, "fastrl.algorithms.bc:BC"))
+register(Algorithm("cql", CQLConfig, "fastrl.algorithms.cql:CQL", ("discrete",)))
+register(Algorithm("td3bc", TD3BCConfig, "fastrl.algorithms.td3bc:TD3BC", ("continuous",)))

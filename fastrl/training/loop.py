@@ -104,6 +104,9 @@ class Loop:
     def rest(self) -> None:
         """Waits until nothing is collected before the next `advance`."""
 
+    def after_restore(self) -> None:
+        """All that `saved` lists has been put back from a checkpoint."""
+
     def stop_collecting(self) -> None:
         """Training is over. Some simulators allow only so many instances, and evaluation is due."""
 

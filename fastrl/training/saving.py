@@ -12,6 +12,7 @@ from fastrl.runs.folder import RunFolder
 from fastrl.runs.state import gather, put_back, slots_of
 from fastrl.runs.tensor_files import DamagedError
 from fastrl.training.loop import Loop
+from fastrl.training.recording import Recorder
 
 
 class Saver:
@@ -23,6 +24,8 @@ class Saver:
         if loop.envs is not None and not loop.why_inexact and config.exact_resume_steps:
             path = folder.action_log(loop.job.first_step)
             self._actions = ActionLog(loop.envs, path, config.exact_resume_steps)
+        first = config.record_from
+        self.recorder = None if first is None else Recorder(folder, loop, first)
         self.best_return: float | None = None
         with suppress(UsageError):  # The best may be newer than the checkpoint that is resumed.
             self.best_return = Stored(folder.checkpoint("best")).facts.get("mean_return")
@@ -40,6 +43,7 @@ class Saver:
         facts: dict[str, Any] = self._facts() | {
             "first_step": loop.job.first_step,
             "actions": actions,
+            "recorded": self.recorder and self.recorder.mark(),
             "optimizer_kinds": [each.kind for each in config.optimizers],
             "has_replay": loop.buffer is not None and config.save_replay,
             "why_inexact": self._why_inexact(cut_short, has_actions=actions is not None),
@@ -66,7 +70,10 @@ class Saver:
                 loop.buffer.end_episodes()
         if exact and self._actions and stored.facts["actions"]:
             self._actions.replay(stored.facts["actions"], report)
+        if self.recorder:
+            self.recorder.go_back(stored.facts["recorded"], exact=exact)
         restore(loop, "loop", stored, with_episodes=exact)
+        loop.after_restore()
 
     def _facts(self) -> dict[str, Any]:
         loop = self._loop

@@ -6,7 +6,7 @@ import shlex
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from fastrl.training.initial_weights import take_weights
 from fastrl.training.job import Job
 from fastrl.training.loop import Loop, prepared
 from fastrl.training.monitor import Monitor
+from fastrl.training.recording import require_recordable
 from fastrl.training.run import Run, overriding
 from fastrl.training.saving import Saver, restore
 from fastrl.training.seeds import Stream
@@ -50,6 +51,7 @@ def begin(loop: Loop) -> None:
 
 
 def require_watchable(loop: Loop) -> None:
+    require_recordable(loop)
     if loop.envs is None and overriding(loop.job.callbacks, "on_transitions"):
         raise UsageError(
             "on_transitions needs a run that steps its own environments in this process"
@@ -96,7 +98,8 @@ def _train_and_summarize(run: Run, loop: Loop, monitor: Monitor, saver: Saver) -
     final: Evaluation | None = None
     try:
         try:
-            _train(run, loop, monitor)
+            with saver.recorder.recording() if saver.recorder else nullcontext():
+                _train(run, loop, monitor)
         except FloatingPointError as error:
             raise TrainingError(f"{run.algo} at step {loop.steps}: {error}") from error
         loop.stop_collecting()

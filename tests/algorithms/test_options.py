@@ -121,6 +121,7 @@ TESTED_ELSEWHERE = {
     *("keep_checkpoints", "save_replay", "exact_resume_steps"),
     *("workers", "ray_address", "eval_workers", "sync_every"),
     *("worker_episodes", "worker_exploration"),
+    *("dataset", "prefill", "record_from"),
 }
 
 

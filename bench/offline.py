@@ -1,0 +1,78 @@
+"""What the presets learn from recorded data. It continues where it was stopped."""
+
+import argparse
+import re
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from measure import print_conditions, print_table
+
+import fastrl
+
+CLONED_EPISODES = 20
+
+
+class Row(NamedTuple):
+    algo: str
+    env: str
+    source: str  # BC plays its last policy. The others get all its training steps.
+    goal: str = ""
+
+
+ROWS = [
+    Row("bc", "CartPole-v1", "ppo", "90% of its source"),
+    Row("cql", "CartPole-v1", "dqn", "400"),
+    Row("td3bc", "Pendulum-v1", "td3", "-250"),
+]
+
+
+def table_row(row: Row, seeds: int, folder: Path, **settings: Any) -> list[str]:
+    def train(algo: str, seed: int, **data: Any) -> fastrl.Run:
+        out = folder / f"{algo}-{row.env}-{seed}"
+        return fastrl.train(algo, row.env, seed=seed, out=out, resume=True, **data, **settings)
+
+    sources, runs = [], []
+    for seed in range(seeds):
+        if row.algo == "bc":
+            sources.append(source := train(row.source, seed))
+            runs.append(train("bc", seed, expert=source, expert_episodes=CLONED_EPISODES))
+        else:
+            sources.append(source := train(row.source, seed, record_from=0))
+            runs.append(train(row.algo, seed, dataset=source))
+    theirs, ours = ([run.summary["eval_return"] for run in each] for each in (sources, runs))
+    return [
+        f"{row.algo} {row.env}",
+        f"{row.source}, {statistics.median(theirs):,.0f}",
+        f"{runs[0].steps:,}",
+        row.goal,
+        f"{statistics.median(ours):,.0f}",
+        ", ".join(f"{score:,.0f}" for score in ours),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only algorithms that match this")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("runs/offline"))
+    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
+    arguments = parser.parse_args()
+
+    print_conditions("torch", "envpool", "minari")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, seeds, settings = arguments.out, arguments.seeds, {"eval_every": 0, "threads": 1}
+        if arguments.tiny:
+            folder, seeds = Path(scratch), 1
+            settings |= {"steps": 30, "compile": "off", "eval_episodes": 1}
+        rows = (
+            table_row(row, seeds, folder, **settings)
+            for row in ROWS
+            if re.search(arguments.pattern, row.algo)
+        )
+        print_table(["Preset", "Source, its return", "Steps", "Goal", "Median", "Each seed"], rows)
+
+
+if __name__ == "__main__":
+    main()
