@@ -197,3 +197,11 @@ def test_live_evaluation_needs_a_display(train, capsys, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     assert main(["eval", str(train("a2c", "gym:CartPole-v1", **QUICK).path), "--render"]) == 2
     assert "there is no display" in capsys.readouterr().err
+
+
+def test_command_records_a_dataset_too(train, tmp_path, capsys):
+    run, folder = train("a2c", "gym:CartPole-v1", max_episode_steps=3, **QUICK), tmp_path / "[é]"
+    command = ["record", str(run.path), "--dataset", str(folder), "--episodes", "2", "--sample"]
+    assert main([*command, "--video", str(tmp_path / "a.mp4")]) == 2
+    assert main(command) == 0
+    assert capsys.readouterr().out == f"wrote {folder}: 6 steps in 2 episodes, mean return 3.0\n"
