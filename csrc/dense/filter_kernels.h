@@ -93,9 +93,11 @@ void AddFilterGradient(const FilterGradient& task, size_t part, size_t parts) {
                          panel, kPanelColumns);
           }
           const Strided sums = From(out, row, column);
+          const Live steps = AllLive(RoundUp(count, kPerStep) / kPerStep);
           MultiplyStrip({height,
-                         RoundUp(count, kPerStep) / kPerStep,
                          width,
+                         AllLive(height),
+                         steps,
                          {band, 1, kFilterBand},
                          {panel, kPanelColumns, 1},
                          sums,

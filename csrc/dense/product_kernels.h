@@ -122,6 +122,13 @@ void MultiplyPanels(const Product& product, bool flip, Range rows, Range columns
         const size_t height = Least(kBandRows, row_end - row);
         Strided band = From(left, row, k);
         if (bf16) band = RoundToPairs(band, height, depth, kBandRows, paired_band);
+        Live live_rows = AllLive(height), live_steps = AllLive(steps(depth));
+        uint8_t order[kMostLines];
+        if (width >= kPanelColumns && band.column_step == 1) {
+          live_steps = LiveColumns(band, height, steps(depth), order);
+        } else if (width >= kPanelColumns && band.row_step == 1) {
+          live_rows = LiveColumns(Transposed(band), steps(depth), height, order);
+        }
         for (size_t offset = 0; offset < width; offset += kPanelColumns) {
           const size_t column = block + offset, count = Least(kPanelColumns, width - offset);
           Strided panel = From(right, k, column);
@@ -134,7 +141,7 @@ void MultiplyPanels(const Product& product, bool flip, Range rows, Range columns
           const Strided results = From(out, row, column);
           const bool relu = tiles_activate && is_last;
           const float* activated = relu ? product.activated : nullptr;
-          MultiplyStrip({height, steps(depth), count, band, panel,
+          MultiplyStrip({height, count, live_rows, live_steps, band, panel,
                          k > 0       ? results
                          : bias.data ? From(bias, row, column)
                                      : bias,

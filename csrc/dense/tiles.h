@@ -2,15 +2,16 @@
 #pragma once
 
 #include "dense/kernels.h"
-#include "dense/panels.h"
+#include "dense/live.h"
 
 namespace fastrl {
 namespace {
 
 // out = start + left * panel, for at most kBandRows rows. With `bf16`, `left` and `panel` hold
-// pairs, and `depth` counts those.
+// pairs, and a step of depth takes one.
 struct Strip {
-  size_t rows, depth, columns;
+  size_t rows, columns;
+  Live live_rows, live_steps;  // The rows and the columns of `left`.
   Strided left, panel;
   Strided start;  // Null for zeros.
   Strided out;    // Writable.
@@ -30,67 +31,67 @@ Floats MultiplyAdd(Floats sums, const float* factor, const float* panel) {
   }
 }
 
-// Rows of `start` and `out` are contiguous, and kVectors long.
+// The rows from `first` to `end` of `live_rows`' order. Those of `start` and `out` are contiguous,
+// and kVectors long.
 template <bool kBf16, size_t kVectors, size_t kRows = kTileRows>
-[[gnu::noinline]] void MultiplyTiles(const Strip& given, size_t first = 0) {
+[[gnu::noinline]] void MultiplyTiles(const Strip& given, size_t first, size_t end, size_t depth) {
   const Strip strip = given;  // The compiler cannot tell that stores leave `given` alone.
-  for (; first + kRows <= strip.rows; first += kRows) {
-    float* const out = const_cast<float*>(strip.out.data) + first * strip.out.row_step;
-    const float* const activated = strip.activated ? strip.activated + (out - strip.out.data) : out;
+  for (; first + kRows <= end; first += kRows) {
+    const uint8_t* const rows = strip.live_rows.order + first;
+    const float* lefts[kRows];
     Floats sums[kRows][kVectors];
 #pragma GCC unroll 8
     for (size_t r = 0; r < kRows; ++r) {
-      const float* start = strip.start.data + (first + r) * strip.start.row_step;
+      lefts[r] = From(strip.left, rows[r], 0).data;
+      const float* start = From(strip.start, rows[r], 0).data;
 #pragma GCC unroll 4
-      for (size_t v = 0; v < kVectors; ++v) {
-        sums[r][v] = Load<Floats>(start + v * kLanes);
-      }
+      for (size_t v = 0; v < kVectors; ++v) sums[r][v] = Load<Floats>(start + v * kLanes);
     }
-    const float* left = From(strip.left, first, 0).data;
-    const float* panel = strip.panel.data;
-    const float* const end = panel + strip.depth * strip.panel.row_step;
-#pragma GCC unroll 2
-    do {
+    for (size_t i = 0; i < depth; ++i) {
+      const size_t k = strip.live_steps.order[i], column = k * strip.left.column_step;
+      const float* const panel = From(strip.panel, k, 0).data;
 #pragma GCC unroll 8
       for (size_t r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
         for (size_t v = 0; v < kVectors; ++v) {
-          sums[r][v] =
-              MultiplyAdd<kBf16>(sums[r][v], left + r * strip.left.row_step, panel + v * kLanes);
+          sums[r][v] = MultiplyAdd<kBf16>(sums[r][v], lefts[r] + column, panel + v * kLanes);
         }
       }
-      left += strip.left.column_step;
-      panel += strip.panel.row_step;
-    } while (panel != end);
+    }
     const auto store = [&](auto finish) __attribute__((always_inline)) {
 #pragma GCC unroll 8
       for (size_t r = 0; r < kRows; ++r) {
+        const size_t row = rows[r] * strip.out.row_step;
 #pragma GCC unroll 4
         for (size_t v = 0; v < kVectors; ++v) {
-          const size_t at = r * strip.out.row_step + v * kLanes;
-          Store(out + at, finish(sums[r][v], activated + at));
+          const size_t at = row + v * kLanes;
+          Store(const_cast<float*>(strip.out.data) + at, finish(sums[r][v], at));
         }
       }
     };
     if (!strip.relu) {
-      store([](Floats x, const float*) { return x; });
+      store([](Floats x, size_t) { return x; });
     } else if (strip.activated) {
-      store([](Floats x, const float* y) { return Load<Floats>(y) <= 0.f ? Floats{} : x; });
+      store([&](Floats x, size_t at) {
+        return Load<Floats>(strip.activated + at) <= 0.f ? Floats{} : x;
+      });
     } else {
-      store([](Floats x, const float*) { return AtLeast(x, 0); });
+      store([](Floats x, size_t) { return AtLeast(x, 0); });
     }
   }
   if constexpr (kRows > 1) {
     constexpr size_t kFewer = kRows > 4 ? 4 : kRows / 2;
-    if (first < strip.rows) MultiplyTiles<kBf16, kVectors, kFewer>(given, first);
+    if (first < end) MultiplyTiles<kBf16, kVectors, kFewer>(given, first, end, depth);
   }
 }
 
 template <bool kBf16>
 void MultiplyWholeVectors(const Strip& strip) {
-  if (strip.columns <= kLanes) return MultiplyTiles<kBf16, 1>(strip);
-  if (strip.columns <= 2 * kLanes) return MultiplyTiles<kBf16, 2>(strip);
-  MultiplyTiles<kBf16, kPanelVectors>(strip);
+  const auto multiply = strip.columns <= kLanes       ? MultiplyTiles<kBf16, 1>
+                        : strip.columns <= 2 * kLanes ? MultiplyTiles<kBf16, 2>
+                                                      : MultiplyTiles<kBf16, kPanelVectors>;
+  multiply(strip, 0, strip.live_rows.count, strip.live_steps.count);
+  if (strip.live_rows.count < strip.rows) multiply(strip, strip.live_rows.count, strip.rows, 0);
 }
 
 // Unless its columns are whole vectors that lie side by side, a strip must not ask for `relu`.

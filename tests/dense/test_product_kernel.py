@@ -116,6 +116,19 @@ def test_any_strides(bf16, normal):
 
 
 @PRECISIONS
+@pytest.mark.parametrize("share", [0.5, 1])
+def test_rows_and_columns_of_zeros(share, bf16, normal):
+    for rows, depth, columns in (141, 259, 128), (37, 70, 65), (5, 64, 64):
+        left, right = normal(rows, depth), normal(depth, columns) / depth**0.5
+        left[normal(rows).sigmoid() <= share] = left[:, normal(depth).sigmoid() <= share] = 0
+        left[-1, 1] = left[1, -1] = 2  # The last place that a search for them looks.
+        bias = normal(columns)
+        expected = (rounded(left, bf16) @ rounded(right, bf16) + bias).relu()
+        for layout in left, left.T.contiguous().T:
+            assert_close(multiply(layout, right, bias=bias, activation=2, bf16=bf16), expected)
+
+
+@PRECISIONS
 def test_sharing_the_work_changes_no_bit(bf16, normal):
     for rows, depth, columns in SHAPES[::7] + SHAPES[-8:]:
         left, right, bias = normal(rows, depth), normal(columns, depth).T, normal(columns)
