@@ -4,19 +4,15 @@ import argparse
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import envpool
 import gymnasium
-import numpy as np
 from measure import alternate, print_conditions, print_table
+from trainers import Workload, envpool_alone, fastrl_trainer, rate_of
 
 import fastrl
-from fastrl.config.recipe import read_config_file
 from fastrl.runs.machine import usable_cores
 
-MUJOCO = Path(__file__).parent / "workloads" / "ppo-mujoco.toml"
 MODES = "sync", "async"
 
 
@@ -45,21 +41,6 @@ def steps_per_second(algo: str, env: Any, **settings: Any) -> float:
     return run.summary["steps_per_second"]
 
 
-def envpool_alone(env: str, num_envs: int, steps: int) -> float:
-    """Async on every core, half the environments at a time, with random actions."""
-    batch = num_envs // 2
-    pool = envpool.make_gymnasium(
-        env, num_envs=num_envs, batch_size=batch, num_threads=usable_cores()
-    )
-    shape = steps // batch, batch, *pool.action_space.shape
-    actions = np.random.default_rng(0).standard_normal(shape).clip(-1, 1)
-    pool.async_reset()
-    start = time.perf_counter()
-    for action in actions:
-        pool.send(action, pool.recv()[-1]["env_id"])
-    return len(actions) * batch / (time.perf_counter() - start)
-
-
 def uneven_row(sleeps: bool, rounds: int, settings: dict[str, Any]) -> list[str]:
     workers = settings["num_envs"] if sleeps else min(usable_cores(), settings["num_envs"])
     env = partial(UnevenSteps, sleeps)
@@ -73,13 +54,11 @@ def uneven_row(sleeps: bool, rounds: int, settings: dict[str, Any]) -> list[str]
 
 
 def mujoco_rows(rounds: int, settings: dict[str, Any]) -> list[list[str]]:
-    file = read_config_file(MUJOCO)
-    assert file.env
-    settings = file.settings | settings
-    alone = partial(envpool_alone, file.env, settings["num_envs"], settings["steps"])
-    train = partial(steps_per_second, "ppo", file.env, **settings)
-    contenders = {f"PPO, {mode}": partial(train, collect=mode) for mode in MODES}
-    rates = alternate({"EnvPool alone, async": alone, **contenders}, rounds)
+    workload = Workload.read("ppo-mujoco").with_settings(**settings)
+    runs = {"EnvPool alone, async": envpool_alone(workload, usable_cores(), batches=2)}
+    for mode in MODES:
+        runs[f"PPO, {mode}"] = fastrl_trainer(workload.with_settings(collect=mode), None)
+    rates = alternate({name: partial(rate_of, run) for name, run in runs.items()}, rounds)
     ceiling = rates["EnvPool alone, async"].median
     return [[name, f"{rate:,.0f}", f"{rate.median / ceiling:.0%}"] for name, rate in rates.items()]
 
@@ -99,7 +78,7 @@ def main() -> None:
     )
     print_table(
         ["HalfCheetah-v5", "Steps/s", "Of EnvPool alone"],
-        mujoco_rows(rounds, small if tiny else {}),
+        mujoco_rows(1 if tiny else 5, small if tiny else {}),
     )
 
 

@@ -28,7 +28,8 @@ class Row(NamedTuple):
 ASYNC = (("collect", "async"),)
 BF16 = (("precision", "bf16"),)
 ROWS = [
-    *(Row(algo, "CartPole-v1", 475) for algo in ("ppo", "a2c", "dqn")),
+    *(Row(algo, "CartPole-v1", 475) for algo in ("ppo", "a2c", "dqn", "vpg", "trpo")),
+    Row("reps", "CartPole-v1", 195),
     *(Row(algo, "Acrobot-v1", -90) for algo in ("ppo", "dqn")),
     *(Row(algo, "Pendulum-v1", -200) for algo in ("ppo", "ddpg", "td3", "sac")),
     Row("ppo", "LunarLander-v3", 240),
@@ -37,7 +38,8 @@ ROWS = [
     Row("ddpg", "FetchReach-v4", None, (("her", None),)),
     *(Row(algo, "Pendulum-v1", -200, ASYNC) for algo in ("ppo", "sac")),
     Row("ppo", "LunarLander-v3", 240, ASYNC),
-    Row("ppo", "Pendulum-v1", -200, BF16),
+    Row("dqn", "LunarLander-v3", 200, ASYNC),
+    *(Row(algo, "Pendulum-v1", -200, BF16) for algo in ("ppo", "sac")),
     Row("ppo", "LunarLander-v3", 240, BF16),
 ]
 

@@ -52,6 +52,12 @@ class Result(NamedTuple):
 Trainer = Callable[[], Result]  # Each call trains for the workload's steps.
 
 
+def rate_of(trainer: Trainer) -> float:
+    """Steps per second."""
+    steps, _, seconds = trainer()
+    return steps / seconds
+
+
 def fastrl_trainer(workload: Workload, threads: int | None, *, prefix: str = "") -> Trainer:
     def train() -> Result:
         with tempfile.TemporaryDirectory() as out:
@@ -71,21 +77,27 @@ def fastrl_trainer(workload: Workload, threads: int | None, *, prefix: str = "")
     return train
 
 
-def envpool_alone(workload: Workload, threads: int) -> Trainer:
-    """Steps with actions like those of an untrained policy, and learns nothing."""
+def envpool_alone(workload: Workload, threads: int, *, batches: int = 1) -> Trainer:
+    """Steps with actions like those of an untrained policy, and learns nothing.
+
+    With several `batches`, it steps asynchronously, that fraction of the envs at a time.
+    """
     import envpool
 
     count = workload.config.num_envs
-    pool = envpool.make_gymnasium(workload.env, num_envs=count, num_threads=threads)
-    shape = workload.config.steps // count, count, *pool.action_space.shape
+    size = count // batches
+    pool = envpool.make_gymnasium(
+        workload.env, num_envs=count, batch_size=size, num_threads=threads
+    )
+    shape = workload.config.steps // size, size, *pool.action_space.shape
     actions = np.random.default_rng(0).standard_normal(shape).clip(-1, 1)
+    pool.async_reset()
 
     def step() -> Result:
-        pool.reset()
         start = time.perf_counter()
         for action in actions:
-            pool.step(action)
-        return Result(len(actions) * count, 0, time.perf_counter() - start)
+            pool.send(action, pool.recv()[-1]["env_id"])
+        return Result(len(actions) * size, 0, time.perf_counter() - start)
 
     return step
 

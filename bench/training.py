@@ -2,11 +2,13 @@
 
 import argparse
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import trainers
 from measure import Figure, alternate, print_conditions, print_table
@@ -18,6 +20,7 @@ from fastrl.runs.machine import usable_cores
 NAMES = "ppo-small ppo-wide a2c ppo-mujoco ppo-atari dqn sac td3 sac-small".split()  # noqa: SIM905
 PEERS = "SB3", "SBX", "rl_games"
 ALONE = "EnvPool alone"
+AS_THE_COMMAND_LINE = {"GOMP_SPINCOUNT": "10000"}  # What `fastrl train` sets for itself.
 
 Maker = Callable[..., Trainer]
 
@@ -65,9 +68,10 @@ class Arena(ExitStack):
         if slot not in self._processes:
             process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             self._processes[slot] = self.enter_context(process)
-        return (
-            self._processes[slot].submit(_train_here, f"{workload} {name}", make, threads).result()
-        )
+        with patch.dict(os.environ, AS_THE_COMMAND_LINE if slot[0] == "fastrl" else {}):
+            # The first of these starts the process.
+            running = self._processes[slot].submit(_train_here, f"{workload} {name}", make, threads)
+        return running.result()
 
 
 def measure(arena: Arena, workload: Workload, rounds: int, tiny: bool) -> dict[str, Figure]:
@@ -80,12 +84,7 @@ def measure(arena: Arena, workload: Workload, rounds: int, tiny: bool) -> dict[s
         runs[name] = partial(arena.train, workload.name, name, make, best)
         updates_per_step[name] = trials[best].gradient_steps / trials[best].steps
     require_same_work(workload.name, updates_per_step)
-
-    def rate(run: Callable[[], Result]) -> float:
-        steps, _, seconds = run()
-        return steps / seconds
-
-    return alternate({name: partial(rate, run) for name, run in runs.items()}, rounds)
+    return alternate({name: partial(trainers.rate_of, run) for name, run in runs.items()}, rounds)
 
 
 def require_same_work(workload: str, updates_per_step: dict[str, float]) -> None:
