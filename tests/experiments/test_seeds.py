@@ -1,5 +1,4 @@
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -32,7 +31,7 @@ class Breaks(fastrl.Callback):
 
 gymnasium.register("Mine-v0", Mine, max_episode_steps=20)
 group = fastrl.train_seeds(
-    "a2c", "Mine-v0", seeds=range(1, 3), out="group", steps=50, callbacks=[Breaks()], **{}
+    "a2c", "gym:Mine-v0", seeds=range(1, 3), out="group", steps=50, callbacks=[Breaks()], **{}
 )
 print(group.failures, list(group.eval_returns), group.eval_return.iqm == group.eval_returns[2])
 """
@@ -64,8 +63,11 @@ def test_signals_and_neighbours_change_no_weight(cli, interrupt, train, tmp_path
 
     monkeypatch.setattr("fastrl.experiments.side_by_side.usable_cores", lambda: 2)
     steps = summary_of(group / "seed-0")["steps"] + 200
-    output = cli(*line, "--steps", steps, "--seeds", 5)
-    assert "over 2 seeds (95% bootstrap interval" in output
+    (group / "seed-7").write_text("in the way")
+    output = cli(*line, "--steps", steps, "--seeds", "5,7", code=1)
+    assert f"Seed 7 failed: {group}/seed-7 already exists" in output
+    assert "  seed 7  failed\n" in output
+    assert "over 2 of the 3 seeds (95% bootstrap interval" in output
     assert f"in {group}\n" in output
     for seed in 0, 5:
         alone = train("a2c", ENV, steps=steps, seed=seed, hidden=8)
@@ -73,7 +75,9 @@ def test_signals_and_neighbours_change_no_weight(cli, interrupt, train, tmp_path
         torch.testing.assert_close(weights, alone.policy.state_dict(), rtol=0, atol=0)
 
     monkeypatch.setattr(subprocess, "Popen", None)  # Finished seeds need no process.
-    assert cli("resume", group).splitlines() == output.splitlines()[-4:]
+    shared = group / "group.toml"
+    shared.write_text(shared.read_text().replace("[0, 5, 7]", "[0, 5]"))
+    assert cli("resume", group).splitlines()[:3] == output.splitlines()[-6:-3]
     assert "trained with lr" in cli(*line, "--seeds", 0, "--lr", 0.5, code=2)
     assert "--seeds and --resume" in cli(*line, code=2)
     assert "group of seeds" in cli("eval", group, code=2)
@@ -92,15 +96,6 @@ def test_the_time_limit_is_for_the_whole_group(cli, monkeypatch):
     monkeypatch.setattr("fastrl.experiments.side_by_side.usable_cores", lambda: 1)
     output = cli("train", "a2c", ENV, *FLAGS, "--steps", 1e9, "--seeds", 0, 1, "--time-limit", 2)
     assert output.endswith("at the time limit\n  seed 1  had no turn within the time limit\n")
-
-
-def test_a_failed_seed_is_named_beside_the_finished_ones(cli, tmp_path):
-    line = ["train", "a2c", ENV, *FLAGS, "--steps", 50, "--out", "group", "--resume", "--seeds"]
-    cli(*line, 0)
-    (tmp_path / "group/seed-1").write_text("in the way")
-    output = cli(*line, 1, code=1)
-    assert "Seed 1 failed: group/seed-1 already exists" in output
-    assert re.search(r"seed 0  return .*\n  seed 1  failed\nfastrl: 1 of 2 seeds failed", output)
 
 
 def test_a_mistake_that_all_seeds_share_leaves_nothing(cli, tmp_path, monkeypatch):
