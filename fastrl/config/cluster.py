@@ -42,7 +42,11 @@ class ClusterConfig(RunConfig):
             self._require_unused("ray_address", "eval_workers")
         elif not self.loop.startswith("fastrl.distributed."):
             raise UsageError("this algorithm cannot use Ray workers; leave workers at 0")
-        elif self.num_envs % self.workers:
+        else:
+            self.require_fair_shares()
+
+    def require_fair_shares(self) -> None:
+        if self.num_envs % self.workers:
             raise UsageError(
                 f"num_envs is the total over all workers, and {self.num_envs} cannot be shared "
                 f"equally among {self.workers}; make num_envs a multiple of workers"

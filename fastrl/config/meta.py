@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fastrl.config.base import MAX_EPISODES
+from fastrl.config.cluster import MAX_WORKERS, ClusterConfig
 from fastrl.config.policy_search import TrustRegionConfig
 from fastrl.config.settings import setting, settings_of
 from fastrl.errors import UsageError
@@ -13,7 +14,7 @@ _UNUSED = "collect", "env_workers", "env_batch", "retry_seeds", "retry_below", "
 
 
 @dataclass(frozen=True, kw_only=True)
-class MAMLConfig(TrustRegionConfig):
+class MAMLConfig(TrustRegionConfig, ClusterConfig):
     """Model-agnostic meta-learning, on a family of tasks."""
 
     tasks: int = setting(20, "Tasks drawn for each update.", low=1, high=10_000)
@@ -22,6 +23,9 @@ class MAMLConfig(TrustRegionConfig):
     )
     num_envs: int = setting(
         1, "Copies of each task's env; it divides episodes.", low=1, high=10_000
+    )
+    workers: int = setting(
+        0, "Ray workers that share out the tasks; 0 uses no Ray.", low=0, high=MAX_WORKERS
     )
     eval_episodes: int = setting(
         20,
@@ -60,8 +64,16 @@ class MAMLConfig(TrustRegionConfig):
         if self.learn_inner_lr and not self.inner_steps:
             raise UsageError("learn_inner_lr has nothing to learn from while inner_steps is 0")
 
+    def require_fair_shares(self) -> None:
+        if self.workers > self.tasks:
+            raise UsageError(f"{self.workers} workers cannot share out {self.tasks} tasks")
+        if self.eval_workers:
+            raise UsageError("maml adapts to held-out tasks in the learner; leave out eval_workers")
+
     @property
     def loop(self) -> str:
+        if self.workers:
+            return "fastrl.distributed.meta:MetaOnWorkers"
         return "fastrl.training.meta:MetaLoop"
 
     @property

@@ -47,13 +47,9 @@ class FromWorkers:
         return self.tally.steps
 
     def pop_metrics(self) -> dict[str, float]:
-        fleet, lag, arrivals = self.fleet, self._lag, self._arrivals
+        lag = {"workers/lag": self._lag / self._arrivals} if self._arrivals else {}
         self._lag = self._arrivals = 0
-        return self.tally.pop_metrics() | {
-            "workers/running": fleet.running,
-            "workers/replaced": fleet.replaced,
-            **({"workers/lag": lag / arrivals} if arrivals else {}),
-        }
+        return self.tally.pop_metrics() | self.fleet.metrics() | lag
 
     def _latest_weights(self) -> Any:
         return self._weights.for_ray(self.fleet.ray)

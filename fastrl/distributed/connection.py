@@ -50,6 +50,15 @@ class Connection:
             )
 
 
+def require_reachable(address: str | None) -> None:
+    require("ray")
+    if address and (reason := _why_unreachable(address)):
+        raise UsageError(
+            f"no Ray cluster answers at {address} ({reason}); "
+            "give the address that `ray start --head` printed"
+        )
+
+
 @contextmanager
 def connected(address: str | None, cpus: int) -> Iterator[Connection]:
     """To the Ray at `address`, else the one that the program has joined, else a new one."""
@@ -91,11 +100,6 @@ def _start(ray: Any, cpus: int) -> None:
 
 
 def _join(ray: Any, address: str) -> None:
-    if reason := _why_unreachable(address):
-        raise UsageError(
-            f"no Ray cluster answers at {address} ({reason}); "
-            "give the address that `ray start --head` printed"
-        )
     with ExitStack() as joining:
         if host_and_port(address)[0] in ("localhost", "127.0.0.1", "::1"):
             joining.enter_context(on_loopback())  # Or Ray puts the outward address in its place.

@@ -53,7 +53,7 @@ class Fleet:
     """Ray places the actors. Work goes to those that run, while the rest wait for a free CPU."""
 
     def __init__(self, connection: Connection, make: MakeRole, count: int, cpus: int) -> None:
-        self.replaced = 0
+        self._replaced = 0
         self._connection = connection
         self.ray = ray = connection.ray
         try:
@@ -79,6 +79,9 @@ class Fleet:
     @property
     def in_flight(self) -> int:
         return sum(len(worker.tasks) for worker in self._workers if worker.has_started)
+
+    def metrics(self) -> dict[str, float]:
+        return {"workers/running": self.running, "workers/replaced": self._replaced}
 
     def wait_for_start(self) -> None:
         """Of as many as the cluster has CPUs for. Other jobs may hold some, so not for long."""
@@ -185,7 +188,7 @@ class Fleet:
             ) from error
         logger.warning("Worker %s was lost, and is being replaced.", worker.index)
         self.ray.kill(worker.actor)  # It may only be out of reach.
-        self.replaced += 1
+        self._replaced += 1
         worker.restarts += 1
         self._launch(worker)
 

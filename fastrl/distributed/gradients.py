@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fastrl.algorithms.a3c import A3C, A3CWorker, Gradient
 from fastrl.collect.host_copy import tensors_of
+from fastrl.distributed.briefing import Assignment
 from fastrl.distributed.collectors import FromWorkers
 from fastrl.distributed.fleet import Fleet
 from fastrl.distributed.loops import OnWorkers
-from fastrl.distributed.samplers import Assignment
 from fastrl.distributed.sharing import Report, Weights, changed, normalizers_of, report_of
 from fastrl.spec import Array
 from fastrl.training.loops import OnPolicyLoop

@@ -1,25 +1,20 @@
 """The usual loops, with their environments on Ray workers."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from fastrl.config.cluster import ClusterConfig
+from fastrl.distributed.briefing import Launcher, RoleType
 from fastrl.distributed.collectors import (
     EvaluatorOnWorkers,
     RolloutsFromWorkers,
     TransitionsFromWorkers,
 )
-from fastrl.distributed.connection import connected
 from fastrl.distributed.fleet import Fleet
-from fastrl.distributed.host import Role
 from fastrl.distributed.samplers import (
-    Briefing,
     EvaluationSampler,
     RolloutSampler,
     TransitionSampler,
-    cpus_per_worker,
 )
 from fastrl.envs import Envs, Episode
 from fastrl.nets.policy import Policy
@@ -32,9 +27,13 @@ from fastrl.training.loops import EnvLoop, OffPolicyLoop, OnPolicyLoop
 class OnWorkers(EnvLoop):
     """Comes before another `EnvLoop` among a class's bases, and changes only how that collects."""
 
-    role: Callable[..., Role]
+    role: RoleType
     collector: Any
     why_inexact = "its environments were on workers"
+
+    def __init__(self, job: Job, closing: ExitStack) -> None:
+        self._launcher = Launcher(job, closing)
+        super().__init__(job, closing)
 
     def make_collector(self, fleet: Fleet) -> Any:
         raise NotImplementedError
@@ -45,25 +44,11 @@ class OnWorkers(EnvLoop):
         return open_training_envs(job.env, config, num_envs=1)
 
     def begin_collecting(self, closing: ExitStack, *_: object, **__: object) -> None:
-        config = self.job.recipe.config
-        assert isinstance(config, ClusterConfig)
         self.envs = None
-        cpus = cpus_per_worker(config)
-        connection = closing.enter_context(connected(config.ray_address, config.workers * cpus))
-
-        def launch(role: Callable[..., Role], count: int, cpus: int) -> Fleet:
-            briefing = Briefing.of(role, self.job, self.learner.policy)
-            fleet = Fleet(connection, briefing, count, cpus)
-            closing.callback(fleet.close)
-            return fleet
-
-        samplers = launch(self.role, config.workers, cpus)
-        self._evaluators = None
-        if count := min(config.eval_workers, config.eval_episodes):
-            # They borrow the CPUs of the samplers, which rest meanwhile.
-            self._evaluators = launch(EvaluationSampler, count, 0)
-            self._evaluators.wait_for_start()
-        samplers.wait_for_start()
+        samplers = self._launcher.samplers(self.role, self.learner.policy)
+        self._evaluators = self._launcher.evaluators(EvaluationSampler, self.learner.policy)
+        for fleet in filter(None, (samplers, self._evaluators)):
+            fleet.wait_for_start()
         self.collector = self.make_collector(samplers)
         self.stopwatch = self.collector.stopwatch
 

@@ -1,83 +1,30 @@
 """What workers do: each runs the usual actor and collector over environments of its own."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
-import torch
 
 from fastrl.algorithms.learner import empty_rollout
 from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.host_copy import tensors_of
 from fastrl.collect.rollouts import RolloutCollector
 from fastrl.collect.transitions import TransitionCollector
-from fastrl.config.cluster import ClusterConfig
-from fastrl.distributed.host import Role
+from fastrl.distributed.briefing import Assignment
 from fastrl.distributed.sharing import Report, Weights, changed, report_of, unread_of
 from fastrl.envs import Step
-from fastrl.nets.architecture import Architecture
-from fastrl.nets.policy import Policy
-from fastrl.spec import Array, EnvSpec, Observations
+from fastrl.spec import Array, Observations
 from fastrl.training.environments import Evaluator, open_training_envs
-from fastrl.training.job import Job
-from fastrl.training.seeds import Stream, seed_of_process
+from fastrl.training.seeds import Stream
 
 ROLLOUT_FIELDS = "action", "log_prob", *Step._fields[1:]
 
 
-def cpus_per_worker(config: ClusterConfig) -> int:
-    return config.env_threads or config.env_workers or 1
-
-
-def local_job(job: Job, **settings: Any) -> Job:
-    """For one worker's share of the environments, stepped together and on the CPU."""
-    config: Any = job.recipe.config
-    own = {"collect": "sync", "device": "cpu", "threads": cpus_per_worker(config), "workers": 1}
-    return changed(job, num_envs=config.num_envs // config.workers, **own | settings)
-
-
-class Assignment(NamedTuple):
-    job: Job  # With the worker's own seed, exploration and `num_envs`.
-    config: Any  # The same, but with the run's `num_envs`.
-    share: range  # Which of the run's environments are the worker's.
-    policy: Policy
-
-
-@dataclass(frozen=True)
-class Briefing:
-    """All that a worker is told at its start. Calling it makes the worker's role."""
-
-    role: Callable[[Assignment, ExitStack], Role]
-    job: Job
-    spec: EnvSpec
-    architecture: Architecture
-    registered: Any  # Gymnasium's entry for the env, which the user's script may have made.
-
-    @classmethod
-    def of(cls, role: Callable[..., Role], job: Job, policy: Policy) -> "Briefing":
-        registered = gymnasium.registry.get(job.recipe.env.removeprefix("gym:"))
-        job = replace(changed(job, learner=object), callbacks=(), goal_reward=None)  # These stay.
-        return cls(role, job, policy.spec, policy.architecture, registered)
-
-    def __call__(self, index: int, restarts: int, closing: ExitStack) -> Role:
-        if self.registered:
-            gymnasium.registry.setdefault(self.registered.id, self.registered)
-        run: Any = self.job.recipe.config
-        torch.set_num_threads(cpus_per_worker(run))
-        config = replace(run.for_worker(index), seed=seed_of_process(run.seed, index, restarts))
-        job = local_job(replace(self.job, recipe=replace(self.job.recipe, config=config)))
-        count = job.recipe.config.num_envs
-        policy = Policy(self.spec, self.architecture, job.encoder)
-        share = range(index * count, (index + 1) * count)
-        return self.role(Assignment(job, config, share, policy), closing)
-
-
 class _Sampler:
     def __init__(self, given: Assignment, closing: ExitStack) -> None:
-        job, config = given.job, given.job.recipe.config
+        job = given.job
+        config = job.recipe.config
         self._given = given
         self._envs = closing.enter_context(open_training_envs(job.env, config, job.first_step))
         self._rng = Stream.ACTOR.rng(config.seed, job.first_step)

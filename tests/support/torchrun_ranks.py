@@ -1,0 +1,76 @@
+"""Run by itself, this is torchrun with its store on loopback. Each rank then runs it again."""
+
+import copy
+import os
+import pickle
+import socket
+import sys
+from functools import partial
+from pathlib import Path
+
+SETTINGS = {
+    **{"num_envs": 4, "horizon": 9, "hidden": (8,), "steps": 90, "epochs": 3, "lr": 0.01},
+    **{"normalize_obs": True, "normalize_reward": True, "normalize_value": True},
+    **{"minibatch_size": 12, "lr_schedule": "adaptive", "entropy_coef": 0.01},
+    **{"compile": "off", "threads": 1, "eval_every": 0, "eval_episodes": 1},
+}
+
+
+def launch():
+    # Without the second, torch asks the name server what 127.0.0.1 is called.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
+    import torch.distributed.run
+    from torch.distributed import TCPStore
+
+    # Torchrun would listen on every interface, but it shares a store that is already there.
+    server = socket.create_server(("127.0.0.1", 0))
+    port = server.getsockname()[1]
+    store = TCPStore(
+        "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=server.detach()
+    )
+    flags = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={store.port}"]
+    torch.distributed.run.main([*flags, "--nproc-per-node=2", *sys.argv[1:]])
+
+
+def uneven_env():
+    """Episodes of random length, so that the ranks' numbers of real rows differ."""
+    import gymnasium
+    from toy_envs import Sampler
+
+    return Sampler(gymnasium.spaces.Box(-3, 5, (2,)))
+
+
+def be_a_rank(folder):
+    from learners import weights_of
+    from ray_nodes import assert_on_loopback, family_of
+
+    import fastrl
+    from fastrl.buffers.rollout import RolloutBuffer
+    from fastrl.distributed.parallel_ppo import ParallelPPO
+
+    rank, updates = os.environ["RANK"], []
+    update, minibatches = ParallelPPO.update, RolloutBuffer.minibatches
+
+    def record_update(self, last_obs, progress):
+        assert_on_loopback(family_of(os.getppid()))
+        given = self.network.state_dict(), self.rollout, last_obs, progress
+        updates.append({"given": copy.deepcopy(given), "epochs": []})
+        update(self, last_obs, progress)
+        updates[-1] |= {"weights": weights_of(self.network), "kl": self.meter.total("kl")}
+
+    def record_epoch(self, size, rng):
+        updates[-1]["epochs"].append(minibatches(self, size, rng))
+        return updates[-1]["epochs"][-1]
+
+    ParallelPPO.update, RolloutBuffer.minibatches = record_update, record_epoch
+    os.chdir(folder / rank)  # Whatever a rank writes shows there.
+    train = partial(fastrl.train, "ppo", uneven_env, out="run", resume=True)
+    runs = [train(**SETTINGS)]
+    unbroken = len(updates)
+    runs += [train(**SETTINGS | {"steps": 150}) for _ in range(2)]
+    ends = [(run.steps, run.gradient_steps, weights_of(run.policy).tolist()) for run in runs]
+    (folder / f"{rank}.pickle").write_bytes(pickle.dumps((updates, unbroken, ends)))
+
+
+if __name__ == "__main__":
+    be_a_rank(Path(sys.argv[1])) if "RANK" in os.environ else launch()
