@@ -21,6 +21,7 @@ from fastrl.nets.trunk import training_mode
 from fastrl.spec import Observations
 
 _LARGEST_EXPONENT = 30.0
+_BISECTIONS = 20
 _RIDGE = 1e-8  # Of the mean squared feature. Some features are constant, or repeat others.
 # As a part of a typical reward. Where values explain every reward, the errors are only rounding.
 _LOWEST_TEMPERATURE = 1e-3
@@ -36,6 +37,23 @@ def dual(error: Tensor, temperature: Tensor, max_kl: float) -> Tensor:
     bounded = exponent.clamp(max=_LARGEST_EXPONENT)
     weight = bounded.exp() * (1 + exponent - bounded)  # A wild trial step must not overflow.
     return temperature * (max_kl + (weight - 1 - exponent).mean())
+
+
+def weights_kl(exponent: Tensor) -> Tensor:
+    """How far the weights `exp(exponent)` are from all being 1. [B] -> []."""
+    exponent = exponent.clamp(max=_LARGEST_EXPONENT)
+    return (exponent.exp() * (exponent - 1) + 1).mean()
+
+
+def _temperature_for(error: Tensor, max_kl: float, lowest: Tensor) -> Tensor:
+    """The best one for these errors, which keeps the bound even if L-BFGS has stopped short."""
+    highest = lowest + error.abs().max() * max(1, max_kl**-0.5)
+    for _ in range(_BISECTIONS):
+        middle = (lowest * highest).sqrt()
+        lowest, highest = (
+            (middle, highest) if weights_kl(error / middle) > max_kl else (lowest, middle)
+        )
+    return highest
 
 
 def solve_dual(
@@ -73,8 +91,8 @@ def solve_dual(
         [moved], max_iter=steps, tolerance_change=1e-7, line_search_fn="strong_wolfe"
     )
     optimizer.step(evaluate)
-    with torch.no_grad():
-        return solution()
+    coefficients = solution()[1].detach()
+    return _temperature_for(reward + change @ coefficients, max_kl, lowest), coefficients
 
 
 class REPS:
@@ -143,9 +161,8 @@ class REPS:
         temperature, coefficients = solve_dual(
             reward, change, max_kl=config.max_kl, l2=config.dual_l2, steps=config.dual_steps
         )
-        exponent = ((reward + change @ coefficients) / temperature).clamp(max=_LARGEST_EXPONENT)
-        kl = (exponent.exp() * (exponent - 1) + 1).mean()
-        self.dual_meter.add(temperature=temperature, kl=kl)
+        exponent = (reward + change @ coefficients) / temperature
+        self.dual_meter.add(temperature=temperature, kl=weights_kl(exponent))
         self.dual_meter.require_finite()
         weight = exponent.softmax(0).float() * len(exponent)
         self.weight.copy_(torch.zeros(len(valid)).masked_scatter(valid, weight))

@@ -65,57 +65,61 @@ class TaskPlayer:
         for (policy, _), own in zip(self._actors, weights, strict=False):
             load_flattened(policy, own)
 
-        played = Round(
-            empty_rollout(family.spec, family.episode_limit, len(tasks) * self._episodes), []
-        )
-        columns = np.arange(played.rollout.num_envs).reshape(len(tasks), -1, copies)
-        rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # Apart from the envs' stream.
+        rollout = empty_rollout(family.spec, family.episode_limit, len(tasks) * self._episodes)
+        shape = self._episodes // copies, rollout.horizon, copies
+        noise = None
+        if self._samples:
+            rngs = (np.random.default_rng([seed, 1]) for seed in seeds)  # Apart from the envs'.
+            drawn: list[Any] = [self._like.draw_noise(rng, *shape) for rng in rngs]
+            noise = np.concatenate(drawn, axis=2)
         with family.open(tasks, seeds, copies=copies) as envs:
             if envs.spec != family.spec:
                 raise UsageError(f"all tasks of {family.name} must have the same spaces")
-            for turn in columns.swapaxes(0, 1):
-                self._play_once(envs, rngs, turn.ravel(), played)
-        played.rollout.mark_full()
-        played.episodes.sort(key=lambda episode: episode.env)
-        return played
+            episodes = self._fill(rollout, envs, noise)
+        rollout.mark_full()
+        return Round(rollout, sorted(episodes, key=lambda episode: episode.env))
 
-    def _play_once(
-        self, envs: Envs, rngs: list[np.random.Generator], columns: Array, out: Round
-    ) -> None:
-        """One episode in each environment."""
-        rollout, lap = out.rollout, self.stopwatch.lap
-        noises: list[Any] = [
-            self._like.draw_noise(rng, rollout.horizon, self._copies) for rng in rngs
-        ]
-        obs, is_playing = envs.reset(), np.ones(envs.num_envs, bool)
-        for time in range(rollout.horizon):
-            action, log_prob = self._act(obs, [n[time] if self._samples else None for n in noises])
+    def _fill(self, rollout: RolloutBuffer, envs: Envs, noise: Array | None) -> list[Episode]:
+        """Each env plays its episodes back to back. `noise` is [turns, T, envs, width]."""
+        turns, lap = self._episodes // self._copies, self.stopwatch.lap
+        every = np.arange(envs.num_envs)
+        columns = np.arange(rollout.num_envs).reshape(-1, turns, self._copies)
+        columns = columns.swapaxes(0, 1).reshape(turns, -1)
+        turn, time = np.zeros((2, envs.num_envs), int)  # Of each env.
+        episodes, obs = [], envs.reset()
+        while (turn < turns).any():
+            own_noise = None if noise is None else noise[turn % turns, time, every]
+            action, log_prob = self._act(obs, own_noise)
             lap("actor")
             step = envs.step(self._like.mapping.in_env_units(action))
             lap("env")
+            (rows,) = np.nonzero(step.valid & (turn < turns))
+            at = time[rows], columns[turn[rows], rows]
             for key, storage in rollout["obs"].items():
-                storage[time, columns] = obs[key]
-            rollout["action"][time, columns], rollout["log_prob"][time, columns] = action, log_prob
-            for name in "reward", "terminated", "truncated":
-                rollout[name][time, columns] = getattr(step, name)
-            rollout["valid"][time, columns] = is_playing
+                storage[at] = obs[key][rows]
+            fields = step._asdict() | {"action": action, "log_prob": log_prob}
+            for name in fields.keys() - {"obs"}:
+                rollout[name][at] = fields[name][rows]
+            time[rows] += 1
             for episode in envs.pop_episodes():
-                if is_playing[episode.env]:
-                    is_playing[episode.env] = False
-                    out.episodes.append(episode._replace(env=int(columns[episode.env])))
+                if turn[env := episode.env] < turns:
+                    episodes.append(episode._replace(env=int(columns[turn[env], env])))
+                    turn[env], time[env] = turn[env] + 1, 0
+            if time.max() == rollout.horizon:
+                raise UsageError(
+                    f"a task of {envs.name} has longer episodes than the first, whose limit is "
+                    f"{rollout.horizon:,} steps; --max-episode-steps gives all the same one"
+                )
             obs = step.obs
             lap("buffer")
-            if not is_playing.any():
-                return
-        raise UsageError(
-            f"a task of {envs.name} has longer episodes than the first, whose limit is "
-            f"{rollout.horizon:,} steps; --max-episode-steps gives all the same one"
-        )
+        return episodes
 
-    def _act(self, obs: Observations, noises: list[Array | None]) -> tuple[Array, Array]:
+    def _act(self, obs: Observations, noise: Array | None) -> tuple[Array, Array]:
         results = []
-        for task, ((_, actor), noise) in enumerate(zip(self._actors, noises, strict=False)):
+        for task in range(len(next(iter(obs.values()))) // self._copies):
+            _, actor = self._actors[task]
             own = slice(task * self._copies, (task + 1) * self._copies)
-            results.append(actor({key: values[own] for key, values in obs.items()}, noise))
+            own_obs = {key: values[own] for key, values in obs.items()}
+            results.append(actor(own_obs, None if noise is None else noise[own]))
         actions, log_probs = zip(*results, strict=True)
         return np.concatenate(actions), np.concatenate(log_probs)

@@ -59,6 +59,8 @@ class MAMLConfig(TrustRegionConfig, ClusterConfig):
         for name in _UNUSED:
             if getattr(self, name) != declared[name].default:
                 raise UsageError(f"maml makes new envs for each task, and takes no {name}")
+        if self.precision != "fp32":
+            raise UsageError("maml needs precision fp32, to retrace its inner steps as taken")
         if self.episodes % self.num_envs:
             raise UsageError(f"num_envs {self.num_envs} must divide episodes {self.episodes}")
         if self.learn_inner_lr and not self.inner_steps:
