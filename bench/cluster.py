@@ -73,7 +73,7 @@ def measure(algo: str, seconds: float, rounds: int, compile: str) -> dict[str, s
         remote = open_loop(closing, algo, compile=compile, workers=1)
         sent, returned = bytes_per_step(remote)
         intakes: list[float] = []
-        update = update_seconds_per_step(local, 2 * seconds)
+        update = update_seconds_per_step(local, 3 * seconds)
         contenders = {
             "local": partial(steps_per_second, local, seconds, []),
             "remote": partial(steps_per_second, remote, seconds, intakes),
@@ -97,8 +97,8 @@ def measure(algo: str, seconds: float, rounds: int, compile: str) -> dict[str, s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
-    sizes = (0.05, 1, "off") if parser.parse_args().tiny else (2.0, 5, "auto")
-    print_conditions("fastrl-trainer", "ray", "envpool", "torch")
+    sizes = (0.05, 1, "off") if parser.parse_args().tiny else (1.0, 9, "auto")
+    print_conditions("ray", "envpool", "torch")
     with connected(None, cpus=1):
         columns = {algo: measure(algo, *sizes) for algo in WORKLOADS}
     rows = ([name, *(each[name] for each in columns.values())] for name in columns["ppo"])
