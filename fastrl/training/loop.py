@@ -66,6 +66,8 @@ class Loop:
         """The algorithm's learner, over the `data` that this loop refills."""
         config, learner = self.job.recipe.config, self.job.recipe.algorithm.learner
         learner_type = pkgutil.resolve_name(learner) if isinstance(learner, str) else learner
+        if not hasattr(learner_type, "saved"):  # Or it would resume with new weights.
+            raise UsageError(f"{learner_type.__name__} must list what checkpoints hold in `saved`")
         compiler, precision = self.compiler, (config.precision, self.place.device.type)
         setup = Setup(
             spec=self.spec,

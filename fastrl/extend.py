@@ -1,0 +1,24 @@
+"""The parts from which an algorithm is written outside this package. See docs/extending.md."""
+
+from fastrl.algorithms.learner import Setup
+from fastrl.algorithms.temporal_difference import Transitions
+from fastrl.config.off_policy import OffPolicyConfig
+from fastrl.config.on_policy import RolloutConfig
+from fastrl.config.registry import Algorithm, register
+from fastrl.config.settings import setting
+from fastrl.engine import Knobs, Meter, Optimizer, Target, minimize
+
+__all__ = [
+    "Algorithm",
+    "Knobs",
+    "Meter",
+    "OffPolicyConfig",
+    "Optimizer",
+    "RolloutConfig",
+    "Setup",
+    "Target",
+    "Transitions",
+    "minimize",
+    "register",
+    "setting",
+]
