@@ -51,8 +51,9 @@ def test_the_l2_term_is_part_of_what_is_minimised():
     (slope,) = torch.autograd.grad(
         dual(reward + change @ coefficients, temperature, 0.3), coefficients
     )
-    assert slope.abs().max() > 0.02
-    assert_close(slope, -2 * 0.5 * coefficients.detach(), atol=0.005, rtol=0)
+    size = change.abs().mean(0)
+    assert (slope / size).abs().max() > 0.1
+    assert_close(slope / size, -2 * 0.5 * coefficients.detach() / size, atol=0.005, rtol=0)
 
 
 def bandit(rewards=(0, 1), bias=0, **settings):
