@@ -1,13 +1,15 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and appending to one that a checkpoint can cut back."""
 
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 UNFINISHED = ".*.unfinished"  # What a process leaves if it is killed while it writes.
+_PENDING_BYTES = 1 << 18
 
 
 @contextmanager
@@ -27,3 +29,28 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):  # It was renamed, or could not be made.
             unfinished.unlink()
+
+
+class GrowingFile:
+    """Only its first `size` bytes count. Set that and `crc` to go on from an earlier point."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = self.crc = 0
+        self._pending = bytearray()
+
+    def append(self, content: bytes | memoryview) -> None:
+        self._pending += content
+        if len(self._pending) > _PENDING_BYTES:
+            self.flush()
+
+    def flush(self, *, sync: bool = False) -> None:
+        with self.path.open("ab") as file:
+            file.truncate(self.size)  # A process that was killed may have got further.
+            file.write(self._pending)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        self.crc = zlib.crc32(self._pending, self.crc)
+        self.size += len(self._pending)
+        self._pending.clear()

@@ -27,9 +27,7 @@ def roll_out(
     while owed.any():
         action, log_prob = actor(obs, None if rng is None else policy.draw_noise(rng, len(ids)))
         step = envs.step(mapping.in_env_units(action))
-        rows = table.steps(ids, mapping.to_env(action), step)
-        if rng is not None:
-            rows["log_prob"] = log_prob - mapping.log_stretch
+        rows = table.steps(ids, mapping.to_env(action), log_prob, step)
         kept.append(rows[owed > 0])
         owed -= (owed > 0) & (step.terminated | step.truncated)
         obs = step.obs

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastrl.datasets.dataset import Dataset
 from fastrl.envs import Step
+from fastrl.nets.action_mapping import ActionMapping
 from fastrl.spec import MASK_KEY, Array, EnvSpec, Observations
 
 
@@ -15,6 +16,7 @@ class StepRows:
     def __init__(self, spec: EnvSpec, *, with_log_prob: bool = False) -> None:
         self._spec = spec
         self._with_log_prob = with_log_prob
+        self._log_stretch = ActionMapping(spec.actions).log_stretch
         self._frames = {key: f"obs/{key}" for key in spec.zeros()}
         frames = self._newest(spec.zeros(1))
         self.dtype = np.dtype(
@@ -36,11 +38,13 @@ class StepRows:
             rows[self._frames[key]] = frames
         return rows
 
-    def steps(self, envs: Array, actions: Array, step: Step) -> Array:
-        """`actions` are as the environments got them."""
+    def steps(self, envs: Array, actions: Array, log_prob: Array, step: Step) -> Array:
+        """`actions` are as the environments got them, and `log_prob` as the policy gave it."""
         rows = self.starts(envs, step.obs)
         rows["is_start"], rows["action"] = ~step.valid, actions
         rows["reward"], rows["terminated"] = step.reward, step.terminated
+        if self._with_log_prob:
+            rows["log_prob"] = log_prob - self._log_stretch
         return rows
 
     def episodes(self, rows: Array) -> Iterator[Dataset]:

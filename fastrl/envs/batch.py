@@ -67,6 +67,7 @@ class Envs:
         self.blank_action = simulator.blank_action
         self.latest_obs: Observations = {}  # From the last `reset` or `recv`.
         self.watchers: list[Watcher] = []
+        self.log_prob: Array | None = None  # For them: of the next `send`'s actions, where known.
 
         self._history = None
         if history > self.spec.history:  # Atari's frames come stacked.

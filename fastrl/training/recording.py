@@ -5,7 +5,6 @@ Whenever training ends, the dataset is written anew from that log.
 """
 
 import logging
-import os
 import threading
 import zlib
 from collections.abc import Iterator
@@ -14,18 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from fastrl.config.on_policy import RolloutConfig
 from fastrl.datasets.loading import RECORDED
 from fastrl.datasets.minari_format import require_writable, write_minari
 from fastrl.datasets.steps import StepRows
 from fastrl.envs import Step
 from fastrl.envs.simulator import Outcome
 from fastrl.errors import UsageError
+from fastrl.files import GrowingFile
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.tensor_files import DamagedError
 from fastrl.spec import Array
 from fastrl.training.loop import Loop
 
-_PENDING_BYTES = 1 << 20
+_QUICKLY_WRITTEN_EPISODES = 2000  # Minari takes milliseconds for each.
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +47,15 @@ class Recorder:
         self._envs = envs = loop.envs
         self._recipe = loop.job.recipe
         self._first_episode = first_episode
-        self._log = folder.checkpoints / "recording.bin"
+        self._file = GrowingFile(folder.checkpoints / "recording.bin")
         self._dataset = folder.path / RECORDED
-        self._table = StepRows(envs.spec)
+        self._table = StepRows(
+            envs.spec, with_log_prob=isinstance(self._recipe.config, RolloutConfig)
+        )
+        self._log_prob = np.zeros(envs.num_envs, np.float32)
         self._actions = np.zeros(envs.num_envs, self._table.dtype)["action"].copy()
         self._episode_of = np.full(envs.num_envs, -1)
-        self._episodes = self._written = self._crc = 0
-        self._pending = bytearray()
+        self._episodes = 0
         self._has_new_episodes = True
         self._lock = threading.Lock()
 
@@ -71,17 +74,19 @@ class Recorder:
 
     def on_send(self, envs: Array, actions: Array) -> None:
         self._actions[envs] = actions.reshape(len(envs), *self._actions.shape[1:])
+        if self._envs.log_prob is not None:
+            self._log_prob[envs] = self._envs.log_prob
 
     def on_step(self, envs: Array, step: Step, outcome: Outcome) -> None:
-        self._keep(self._table.steps(envs, self._actions[envs], step))
+        self._keep(self._table.steps(envs, self._actions[envs], self._log_prob[envs], step))
 
     def mark(self) -> dict[str, Any]:
         """Makes the log last, and gives what `go_back` needs to get here."""
         with self._lock:
-            self._write(sync=True)
+            self._file.flush(sync=True)
             return {
-                "bytes": self._written,
-                "crc32": self._crc,
+                "bytes": self._file.size,
+                "crc32": self._file.crc,
                 "episodes": self._episodes,
                 "episode_of": self._episode_of.tolist(),
             }
@@ -90,12 +95,12 @@ class Recorder:
         """Unless the resume is exact, the episodes that were open count as cut short."""
         try:
             size = mark["bytes"]
-            crc = zlib.crc32(np.memmap(self._log, mode="r", shape=size).data) if size else 0
+            crc = zlib.crc32(np.memmap(self._file.path, mode="r", shape=size).data) if size else 0
         except (OSError, ValueError) as error:
-            raise DamagedError(self._log, error) from error
+            raise DamagedError(self._file.path, error) from error
         if crc != mark["crc32"]:
-            raise DamagedError(self._log, "its checksum is wrong")
-        self._written, self._crc = size, crc
+            raise DamagedError(self._file.path, "its checksum is wrong")
+        self._file.size, self._file.crc = size, crc
         self._episodes, self._episode_of[:] = mark["episodes"], mark["episode_of"]
         self._has_new_episodes = not exact
 
@@ -105,31 +110,21 @@ class Recorder:
             if len(begun := envs[rows["is_start"]]):
                 self._episode_of[begun] = self._episodes + np.arange(len(begun))
                 self._episodes += len(begun)
-            self._pending += rows[self._episode_of[envs] >= self._first_episode].tobytes()
-            if len(self._pending) > _PENDING_BYTES:
-                self._write()
-
-    def _write(self, *, sync: bool = False) -> None:
-        with self._log.open("ab") as file:
-            file.truncate(self._written)  # A process that was killed may have got further.
-            file.write(self._pending)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        self._crc = zlib.crc32(self._pending, self._crc)
-        self._written += len(self._pending)
-        self._pending.clear()
+            self._file.append(rows[self._episode_of[envs] >= self._first_episode].tobytes())
 
     def _write_dataset(self) -> None:
         with self._lock:
-            self._write()
-            count = self._written // self._table.dtype.itemsize
+            self._file.flush()
+            count = self._file.size // self._table.dtype.itemsize
         if not count:
             logger.warning(
                 f"Nothing is recorded: {self._episodes:,} episodes have begun, "
                 f"and record_from is {self._first_episode:,}."
             )
             return
-        rows = np.memmap(self._log, self._table.dtype, "r", shape=count)
+        episodes = self._episodes - self._first_episode
+        if episodes > _QUICKLY_WRITTEN_EPISODES:
+            logger.warning(f"Writing {episodes:,} episodes to {self._dataset}.")
+        rows = np.memmap(self._file.path, self._table.dtype, "r", shape=count)
         algo, env = self._recipe.algorithm.name, self._recipe.env
         write_minari(self._dataset, self._envs.spec, self._table.episodes(rows), algo=algo, env=env)

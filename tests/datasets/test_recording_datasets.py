@@ -114,16 +114,22 @@ def test_minari_lists_and_opens_a_recording_and_nothing_is_lost(train, tmp_path,
     assert fastrl.load_dataset(folder).spec == run.policy.spec
 
 
-def test_log_probabilities_are_densities_in_the_envs_units(train, tmp_path):
+@pytest.mark.parametrize("during", [None, "sync", "async"])
+def test_log_probabilities_are_densities_in_the_envs_units(train, tmp_path, during):
     env = partial(Match, action="box")  # From 2 to 10.
-    run = train("a2c", env, initial_log_std=-3, **A2C | {"steps": 8})
-    dataset = fastrl.record_dataset(run, tmp_path / "d", episodes=5, env=env, sample=True)
+    recording = {"record_from": 0, "collect": during, "env_workers": 0} if during else {}
+    run = train("a2c", env, initial_log_std=-3, lr=0, **A2C | recording | {"steps": 8})
+    if during:
+        dataset = fastrl.load_dataset(run)
+    else:
+        dataset = fastrl.record_dataset(run, tmp_path / "d", episodes=5, env=env, sample=True)
     with torch.no_grad():
-        own = run.policy(as_tensors(dataset.observed(np.arange(5))))
+        own = run.policy(as_tensors(dataset.observed(np.arange(len(dataset)))))
     density = torch.distributions.Normal(
         6 + 4 * own.mean, (own.log_std.detach() + math.log(4)).exp()
     )
-    assert_allclose(dataset.log_prob, density.log_prob(torch.tensor(dataset.action))[:, 0], 1e-4)
+    expected = density.log_prob(torch.tensor(dataset.action))[:, 0]
+    assert_allclose(dataset.log_prob, expected, atol=1e-4)
 
 
 def test_recording_refuses_what_it_cannot_do_and_leaves_nothing(train, tmp_path):

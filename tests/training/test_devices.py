@@ -7,6 +7,8 @@ import pytest
 import torch
 from learners import IMAGE, discrete, spec_of, weights_of
 from placed_learners import leave_out_inductor
+from stored_runs import StopAt, assert_same_learner
+from toy_datasets import write_npz
 
 import fastrl
 from fastrl.config.off_policy import DQNConfig
@@ -39,10 +41,22 @@ def either(request):
         pytest.skip(", and ".join(lacks))
 
 
+@pytest.mark.parametrize(("algo", "settings"), [("bc", {}), ("cql", {"replay": "prioritized"})])
+def test_a_run_on_a_dataset_resumes_exactly_on_a_device(either, train, tmp_path, algo, settings):
+    settings = settings | {"device": "cuda", "hidden": (8,), "batch_size": 4, "log_every": 2}
+    settings |= {"dataset": write_npz(tmp_path / "d.npz"), "normalize_obs": True}
+    resumed = fastrl.resume(train(algo, None, steps=8, callbacks=[StopAt(4)], **settings))
+    assert_same_learner(resumed, train(algo, None, steps=8, **settings))
+
+
 @pytest.mark.parametrize(
     ("algo", "env", "settings"),
     [
         ("ppo", "CartPole-v1", PPO),
+        ("vpg", "CartPole-v1", SMALL | {"horizon": 24, "entropy_in": "reward", "entropy_coef": 1}),
+        ("trpo", "Pendulum-v1", SMALL | {"horizon": 24, "cg_damping": 1}),
+        ("reps", "CartPole-v1", SMALL | {"horizon": 48, "dual_l2": 1}),
+        ("maml", "PointNavigation-v0", SMALL | {"tasks": 2, "episodes": 2, "learn_inner_lr": True}),
         ("sac", "Pendulum-v1", REPLAY | {"replay": "prioritized"}),
         ("td3", "Pendulum-v1", REPLAY | {"parameter_noise": 0.1}),
         ("dqn", "CartPole-v1", REPLAY | ENCODER | {"parameter_noise": 0.1}),
