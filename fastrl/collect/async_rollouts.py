@@ -28,6 +28,7 @@ class AsyncRolloutCollector:
         self.env_steps = self._counted_steps = envs.steps  # In the rollouts handed out.
         self._policy = snapshot.policy
         self._actor = make_actor(snapshot.policy)
+        self._envs = envs
         self._rng = rng
         self._horizon = config.horizon
         # The rollout that is due, the next, and the observations which that one leads to.
@@ -58,6 +59,7 @@ class AsyncRolloutCollector:
         obs = {key: storage.take(rows, 0) for key, storage in self._obs.items()}
         action, log_prob = self._actor(obs, self._policy.draw_noise(self._rng, len(envs)))
         self._fields["action"][rows], self._fields["log_prob"][rows] = action, log_prob
+        self._envs.log_prob = log_prob
         return action
 
     def store(self, envs: Array, numbers: Array, step: Step) -> None:
