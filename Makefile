@@ -10,7 +10,7 @@ train: install
 	$(BIN)/fastrl train ppo CartPole-v1
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check
