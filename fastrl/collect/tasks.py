@@ -83,8 +83,8 @@ class TaskPlayer:
         """Each env plays its episodes back to back. `noise` is [turns, T, envs, width]."""
         turns, lap = self._episodes // self._copies, self.stopwatch.lap
         every = np.arange(envs.num_envs)
-        columns = np.arange(rollout.num_envs).reshape(-1, turns, self._copies)
-        columns = columns.swapaxes(0, 1).reshape(turns, -1)
+        by_task = np.arange(rollout.num_envs).reshape(-1, turns, self._copies)
+        columns = by_task.swapaxes(0, 1).reshape(turns, -1)
         turn, time = np.zeros((2, envs.num_envs), int)  # Of each env.
         episodes, obs = [], envs.reset()
         while (turn < turns).any():
