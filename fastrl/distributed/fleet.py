@@ -94,7 +94,7 @@ class Fleet:
             self._receive()
             if not has_warned and time.monotonic() - began > 6 * patience:
                 has_warned = True
-                logger.warning("No worker has started yet. `ray status` shows who holds the CPUs.")
+                logger.warning("Still waiting for workers. `ray status` shows if they lack CPUs.")
         deadline = time.monotonic() + patience
         while self.running < min(self._room, count) and time.monotonic() < deadline:
             self._receive()

@@ -242,6 +242,20 @@ def test_evaluation_workers_play_fixed_seeds_without_noise(train, ray):
     assert evaluations == [evaluations[0]] * 3
 
 
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [("ppo", ON_POLICY | NORMALIZED), ("a3c", ON_POLICY | NORMALIZED), ("dqn", OFF_POLICY)],
+)
+def test_a_learner_on_an_emulated_gpu_ends_as_on_the_host(train, ray, monkeypatch, algo, settings):
+    pytest.importorskip("fastrl._cuda", reason="fastrl was built without the CUDA toolkit")
+    from fastrl.cuda.devices import Emulator
+
+    gpu = Emulator()
+    monkeypatch.setattr("fastrl.training.placing.find_gpu", {"cuda": gpu}.get)
+    here, there = (train(algo, Drift, device=each, **settings) for each in ("cpu", "cuda"))
+    assert_allclose(weights_of(there.policy), weights_of(here.policy), atol=1e-4)
+
+
 def test_a_worker_that_always_dies_ends_the_run(train, ray):
     ray.is_deadly = True
     with pytest.raises(TrainingError, match="died 3 times in a row"):
