@@ -39,6 +39,7 @@ class RolloutCollector:
         rewards, terminated, truncated, valid = (out[name] for name in Step._fields[1:])
         for time, noise in enumerate(noises):
             action, log_prob = actor(obs, noise)
+            envs.log_prob = log_prob
             lap("actor")
             envs.send(in_env_units(action))
             lap("env")

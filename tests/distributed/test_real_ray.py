@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from ray_nodes import (
@@ -18,7 +19,8 @@ from ray_nodes import (
 )
 
 import fastrl
-from fastrl.errors import UsageError
+from fastrl.distributed.connection import Connection
+from fastrl.errors import TrainingError, UsageError
 from fastrl.runs.folder import RunFolder
 
 SOLVED = 195  # At random: 22.
@@ -121,6 +123,18 @@ def test_an_unreachable_cluster_is_refused_before_any_slow_step(train, tmp_path,
         with pytest.raises(UsageError, match=f"no Ray cluster answers at {address}.*refused"):
             train("ppo", "CartPole-v1", workers=1, ray_address=address, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_head_that_stops_answering_ends_the_run(monkeypatch):
+    monkeypatch.setattr("fastrl.distributed.connection._SECONDS_PER_CHECK", 0)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        context = SimpleNamespace(gcs_address=f"127.0.0.1:{reserved.getsockname()[1]}")
+        connection = Connection(SimpleNamespace(get_runtime_context=lambda: context))
+        connection.check()
+        connection.check()
+        with pytest.raises(TrainingError, match="has stopped answering"):
+            connection.check()
 
 
 def test_a_port_that_is_not_rays_is_refused(train):
