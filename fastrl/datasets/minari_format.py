@@ -128,7 +128,7 @@ def write_minari(
     """Each of `episodes` holds one. What is at `folder` stays until they are all on the disk."""
     minari, storage_type = require("minari"), _storage_type()
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".dataset-") as scratch:
-        new = Path(scratch, "new")
+        new = Path(scratch, "new").absolute()  # Minari cannot measure the size of a relative one.
         new.mkdir()
         storage = storage_type.new(new / "data", *spaces_of(spec), jpeg_encoding=False)
         storage.update_episodes(map(_as_buffer, episodes))

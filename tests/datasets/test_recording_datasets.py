@@ -59,6 +59,12 @@ def test_a_run_records_each_of_its_transitions(train, algo, env, settings):
         assert sorted(recorded) == sorted(taken)
 
 
+def test_a_run_in_a_relative_folder_records(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = train("a2c", Drift, record_from=0, out="runs/source", **A2C)
+    assert len(fastrl.load_dataset("runs/source")) == run.env_steps
+
+
 def test_recording_starts_at_the_chosen_episode(train, caplog):
     whole, late = (fastrl.load_dataset(train("a2c", Drift, record_from=n, **A2C)) for n in (0, 5))
     assert_array_equal(late.returns, whole.returns[5:])
