@@ -58,7 +58,7 @@ class GradientSampler:
 
 class _Gradients(FromWorkers):
     def __init__(self, fleet: Fleet, learner: A3C, first_step: int) -> None:
-        super().__init__(fleet, learner, first_step, _shared_tensors(learner))  # type: ignore[arg-type]
+        super().__init__(fleet, learner, first_step, _shared_tensors(learner))
         self._normalizers = normalizers_of(learner)
 
     def receive(self) -> Gradient:

@@ -66,7 +66,7 @@ class TransitionPart(NamedTuple):
 
     obs: Observations  # With one more step than `fields`.
     action: Array  # Likewise, if the next action is learned from.
-    fields: dict[str, Array]
+    fields: dict[str, Any]  # As `ReplayBuffer.add` takes them.
     is_first: bool  # Of this process, so any episodes of its envs before it were cut off.
     report: Report
 
