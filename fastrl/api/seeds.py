@@ -1,17 +1,16 @@
 """Starting a group of seeds, and continuing one."""
 
-import shlex
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from fastrl.api.stored import PathLike
+from fastrl.api.stored import PathLike, algo_and_env
 from fastrl.api.training import make_job, require_same_job, start_or_resume
 from fastrl.config.base import RunConfig
 from fastrl.distributed.collectives import launched_ranks
-from fastrl.envs import EnvSource, runs_user_code
+from fastrl.envs import EnvSource
 from fastrl.envs.simulator import GoalReward
-from fastrl.errors import UsageError, not_named_again
+from fastrl.errors import UsageError
 from fastrl.experiments.seeds import Group, train_group
 from fastrl.experiments.side_by_side import Show, with_fixed_threads, with_settings
 from fastrl.nets.trunk import Encoder
@@ -82,8 +81,5 @@ def stored_group(
     settings: dict[str, Any],
 ) -> tuple[Job, list[int]]:
     seeds, file = folder.read()
-    if file.algo is None or file.env is None:
-        raise UsageError(f"{file.path} does not name its algo and env")
-    if env is None and runs_user_code(file.env):
-        raise not_named_again("env", file.env, f"fastrl resume {shlex.quote(str(folder.path))} ")
-    return make_job(file.algo, env or file.env, file, None, encoder, goal_reward, settings), seeds
+    algo, env = algo_and_env(file, folder.path, "resume", env)
+    return make_job(algo, env, file, None, encoder, goal_reward, settings), seeds

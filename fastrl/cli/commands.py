@@ -3,15 +3,17 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from tyro.conf import FlagCreatePairsOff, Positional
+from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from fastrl.cli.flags import EnvOptions, env_options, named_function, parse
 from fastrl.errors import unknown_name
 
 if TYPE_CHECKING:
     from fastrl.collect.evaluation import Evaluation
+
+WholeNumber = Annotated[str | None, arg(metavar="INT")]  # As text, for the config to convert.
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,9 @@ class PlayFlags:
 
     run: Positional[Path]
     """The run folder."""
-    episodes: int | None = None
+    episodes: WholeNumber = None
     """By default the run's eval_episodes."""
-    seed: int | None = None
+    seed: WholeNumber = None
     """By default the run's, which repeats the episodes of its eval_return."""
     checkpoint: Literal["last", "best"] = "last"
     """The policy at the end, or at its best periodic evaluation."""

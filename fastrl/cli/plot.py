@@ -16,7 +16,7 @@ class _Flags:
     with a 95% bootstrap interval."""
 
     runs: Positional[Annotated[tuple[Path, ...], arg(metavar="RUN")]]
-    """Folders of runs, or of groups of seeds."""
+    """Folders of runs, of groups of seeds, or of sweeps."""
     out: Path = Path("plot.png")
     """A .png, .svg or .pdf file."""
     x: Literal["steps", "seconds"] = "steps"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff
 
-from fastrl.cli.commands import PlayFlags, describe_returns
+from fastrl.cli.commands import PlayFlags, WholeNumber, describe_returns
 from fastrl.cli.flags import parse
 from fastrl.errors import UsageError
 
@@ -14,7 +14,7 @@ from fastrl.errors import UsageError
 class _Flags(PlayFlags):
     """Play a stored policy, and keep its episodes as a video or as a dataset."""
 
-    episodes: int | None = None
+    episodes: WholeNumber = None
     """By default 1 for a video, and the run's eval_episodes for a dataset."""
     video: Path | None = None
     """The .mp4 or .gif file to write. It needs no display."""

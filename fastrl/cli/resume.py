@@ -1,6 +1,6 @@
 """`fastrl resume`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff, Positional
@@ -8,6 +8,8 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from fastrl.cli.flags import EnvOptions, given_settings, named_function, parse, with_settings
 from fastrl.config.base import CHANGEABLE
 from fastrl.config.cluster import ClusterConfig
+from fastrl.config.registry import ALGORITHMS
+from fastrl.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class _Flags:
 
 def resume(arguments: list[str]) -> None:
     """Continue a run, or extend it."""
+    _refuse_fixed_settings(arguments)
     schema = with_settings(_Flags, ClusterConfig, only=CHANGEABLE)
     flags = parse(schema, arguments, "fastrl resume")
     from fastrl.api import seeds, training
@@ -53,3 +56,14 @@ def resume(arguments: list[str]) -> None:
             fresh_episodes=flags.fresh_episodes,
             **settings,
         )
+
+
+def _refuse_fixed_settings(arguments: list[str]) -> None:
+    settings = {field.name for each in ALGORITHMS.values() for field in fields(each.config)}
+    fixed = settings - {*CHANGEABLE, "env_option"}
+    for flag in (word.partition("=")[0] for word in arguments if word.startswith("--")):
+        if flag[2:].replace("-", "_").removeprefix("no_") in fixed:
+            raise UsageError(
+                f"{flag} defines a run, so resuming cannot change it; "
+                "`fastrl train --init-from RUN` starts a new one from its weights"
+            )

@@ -14,7 +14,7 @@ from fastrl.experiments.study import opened_study, unfinished_trials
 from fastrl.experiments.trainee import Ended, Evaluated, Train
 from fastrl.extras import require
 from fastrl.files import written_whole
-from fastrl.runs.folder import RunFolder
+from fastrl.runs.folder import SWEEP_DATABASE, RunFolder
 from fastrl.runs.group import held
 from fastrl.training.job import Job
 
@@ -41,7 +41,7 @@ class Sweep:
     def run(self, train: Train, show: Show | None, report: Callable[[Trial], None]) -> list[Trial]:
         """Starts the sweep or continues it. Gives all trials that have ended."""
         require("optuna")
-        database = self.path / "study.db"
+        database = self.path / SWEEP_DATABASE
         with held(self.path, database):
             is_new = not database.exists()
             try:

@@ -21,6 +21,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from fastrl.collect.evaluation import Evaluation
 from fastrl.config.registry import ALGORITHMS
 from fastrl.errors import TrainingError, UsageError
+from fastrl.runs.folder import BusyError, is_full_disk
 from fastrl.training.job import Job
 from fastrl.training.run import Callback, Run
 from fastrl.user_code import user_traceback
@@ -87,10 +88,14 @@ def _carry_out(order: bytes, relay: "_Relay") -> Ended:
             gymnasium.registry[registered.id] = registered
         train(replace(job, callbacks=[*job.callbacks, relay], created=time.perf_counter()), out)
     except (UsageError, TrainingError, OSError) as error:
-        return Ended(str(error), isinstance(error, UsageError), isinstance(error, OSError))
+        return Ended(str(error), isinstance(error, UsageError), _is_outside(error))
     except Exception as error:
         return Ended(user_traceback(error))
     return Ended()
+
+
+def _is_outside(error: Exception) -> bool:
+    return isinstance(error, OSError | BusyError) or is_full_disk(error.__cause__)
 
 
 class _Relay(Callback):

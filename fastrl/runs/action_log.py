@@ -1,6 +1,5 @@
 """The actions of a sync run. Playing them again brings new environments to where the old were."""
 
-import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +10,10 @@ import numpy as np
 from fastrl.envs import Envs, Step
 from fastrl.envs.simulator import Outcome
 from fastrl.errors import TrainingError
+from fastrl.files import GrowingFile
 from fastrl.spec import Array, DiscreteActions, Observations
 
 MAX_BYTES = 1 << 30
-_PENDING_BYTES = 1 << 18
 _STEPS_PER_CHECKSUM = 64  # Of one environment.
 
 
@@ -27,11 +26,11 @@ class ActionLog:
 
     def __init__(self, envs: Envs, path: Path, most_steps: int) -> None:
         self.path = path
+        self._file = GrowingFile(path)
         self._envs = envs
         self._row_bytes = envs.num_envs * envs.blank_action.nbytes
         self._most_rows = min(most_steps // envs.num_envs, MAX_BYTES // self._row_bytes)
-        self._rows = self._written = self._crc = 0
-        self._pending = bytearray()
+        self._rows = 0
         self._checksums: list[int] = []
         envs.watchers.append(self)
 
@@ -42,25 +41,23 @@ class ActionLog:
         self._rows += 1
         if self._rows > self._most_rows:
             return
-        self._pending += self._sent.data
+        self._file.append(self._sent.data)
         if not self._rows % _STEPS_PER_CHECKSUM:
             self._checksums.append(_checksum(step.obs, step.reward))
-        if len(self._pending) > _PENDING_BYTES:
-            self._write()
 
     def mark(self) -> dict[str, Any] | None:
         """Makes the log last, and gives what `replay` needs to get here. None past the bound."""
         if self._rows > self._most_rows:
             return None
-        self._write(sync=True)
+        self._file.flush(sync=True)
         return {
             "rows": self._rows,
-            "crc32": self._crc,
+            "crc32": self._file.crc,
             "checksums": self._checksums,
             "last_checksum": _checksum(self._envs.latest_obs),
         }
 
-    def replay(self, mark: dict[str, Any], report: Callable[[int, int], None]) -> None:
+    def replay(self, mark: dict[str, Any], report: Callable[[int], None]) -> None:
         """Steps the environments, which have just been reset, and logs on from there."""
         envs, rows, checksums = self._envs, mark["rows"], mark["checksums"]
         actions = self._read(rows, mark["crc32"])
@@ -74,10 +71,10 @@ class ActionLog:
                 raise DivergedError(f"playing its actions again failed: {error}") from error
             if not row % _STEPS_PER_CHECKSUM:
                 self._require(checksums[row // _STEPS_PER_CHECKSUM - 1], step.obs, step.reward)
-                report(row * envs.num_envs, rows * envs.num_envs)
+                report(envs.steps)
         self._require(mark["last_checksum"], envs.latest_obs)
         envs.watchers.append(self)
-        self._rows, self._written, self._crc = rows, actions.nbytes, mark["crc32"]
+        self._rows, self._file.size, self._file.crc = rows, actions.nbytes, mark["crc32"]
         self._checksums = checksums
 
     def _require(self, checksum: int, obs: Observations, *more: Array) -> None:
@@ -97,17 +94,6 @@ class ActionLog:
             raise DivergedError(f"{self.path} is damaged")
         shape = rows, self._envs.num_envs, self._envs.spec.actions.width
         return content.view(self._envs.blank_action.dtype).reshape(shape)
-
-    def _write(self, *, sync: bool = False) -> None:
-        with self.path.open("ab") as file:
-            file.truncate(self._written)  # A process that was killed may have got further.
-            file.write(self._pending)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        self._crc = zlib.crc32(self._pending, self._crc)
-        self._written += len(self._pending)
-        self._pending.clear()
 
 
 def _checksum(obs: Observations, *more: Array) -> int:

@@ -15,7 +15,7 @@ from fastrl.config.recipe import read_config_file
 from fastrl.config.registry import ALGORITHMS
 from fastrl.config.settings import NONE, settings_of
 from fastrl.errors import UsageError
-from fastrl.runs.folder import RunFolder
+from fastrl.runs.folder import SWEEP_DATABASE, RunFolder
 from fastrl.runs.group import GroupFolder
 from fastrl.spec import Array
 
@@ -55,15 +55,21 @@ class StoredRun:
 
 
 def read_runs(paths: Iterable[Path]) -> list[StoredRun]:
-    """A group stands for those of its seeds that have started."""
+    """A group stands for those of its seeds that have started, and a sweep for its trials."""
     folders = {f.path.resolve(): f for path in paths for f in _folders_in(path)}
     return [_read_run(folder) for folder in folders.values()]
 
 
 def _folders_in(path: Path) -> list[RunFolder]:
-    if not (group := GroupFolder.at(path)).config.is_file():
+    group = GroupFolder.at(path)
+    if group.config.is_file():
+        runs = map(group.run, group.read()[0])
+    elif (group.path / SWEEP_DATABASE).is_file():
+        trials = sorted(group.path.glob("trial-*"), key=lambda each: (len(each.name), each.name))
+        runs = map(RunFolder, trials)
+    else:
         return [RunFolder.existing(path)]
-    return [run for run in map(group.run, group.read()[0]) if run.config.is_file()]
+    return [run for run in runs if run.config.is_file()]
 
 
 def _read_run(folder: RunFolder) -> StoredRun:
@@ -94,7 +100,7 @@ def read_metrics(path: Path) -> dict[str, Array]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return _columns(path, _numbered_rows(file))
     except FileNotFoundError:
-        return {name: np.empty(0) for name in _AXES}
+        return _columns(path, iter(()))
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except csv.Error as error:
@@ -109,7 +115,7 @@ def _numbered_rows(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
 
 
 def _columns(path: Path, rows: Iterator[tuple[int, list[str]]]) -> dict[str, Array]:
-    line, header = next(rows, (1, []))
+    line, header = next(rows, (1, list(_AXES)))  # A run may be saved before its first row.
     if missing := [name for name in _AXES if name not in header]:
         raise UsageError(
             f"{path} has no column {missing[0]}: its first line must be the names of the columns, "

@@ -1,5 +1,6 @@
 """The run folder: where each file is, and how one process comes to be its only writer."""
 
+import errno
 import itertools
 import json
 import os
@@ -21,12 +22,18 @@ Checkpoint: TypeAlias = Literal["last", "best"]
 
 SUMMARY_FORMAT = 1
 GROUP_CONFIG = "group.toml"
-_LOCK = ".lock"
+SWEEP_DATABASE = "study.db"
+LOCK = ".lock"
+_SUMMARY_KEYS = {"status", "stopped_by", "steps", "env_steps", "gradient_steps", "eval_return"}
 _RESUMABLE = re.compile(r"resume-([0-9]{1,18})\.(safetensors|replay)")
 
 
 class BusyError(UsageError):
     """Another process is writing the run."""
+
+
+def is_full_disk(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def new_names(algo: str, env: str) -> Iterator[Path]:
@@ -35,6 +42,25 @@ def new_names(algo: str, env: str) -> Iterator[Path]:
     stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     yield Path(stem)
     yield from (Path(f"{stem}-{number}") for number in itertools.count(2))
+
+
+@contextmanager
+def lock_on(path: Path) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with the process, however that ends."""
+    lock = FileLock(path / LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise BusyError(f"another process is training {path}") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {path}: {error.strerror}") from error
+    try:
+        for leftover in path.glob(UNFINISHED):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
 
 
 @dataclass(frozen=True)
@@ -46,6 +72,13 @@ class RunFolder:
         folder = cls(Path(path).expanduser())
         if (folder.path / GROUP_CONFIG).is_file():
             raise UsageError(f"{folder.path} is a group of seeds; name one of the runs in it")
+        if (folder.path / SWEEP_DATABASE).is_file():
+            raise UsageError(
+                f"{folder.path} is a sweep, which `fastrl sweep` continues; "
+                "name one of the trials in it"
+            )
+        if folder.path.is_file():
+            raise UsageError(f"{folder.path} is a file; name the run's folder")
         if not folder.config.is_file():
             raise UsageError(f"{folder.path} is not a run folder: it has no config.toml")
         return folder
@@ -75,29 +108,21 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system holds the lock, so it ends with the process, however that ends."""
-        lock = FileLock(self.path / _LOCK, blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise BusyError(f"another process is training {self.path}") from None
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.path}: {error.strerror}") from error
-        try:
+        """Clears what is left of a checkpoint that was cut off, since the next needs that room."""
+        with lock_on(self.path):
             self.checkpoints.mkdir(exist_ok=True)
-            for folder in self.path, self.checkpoints:
-                for leftover in folder.glob(UNFINISHED):
-                    leftover.unlink()
+            whole = {path.stem for path in self.resumable()}
+            partial = [path for _, path in self._numbered() if path.stem not in whole]
+            for leftover in *self.checkpoints.glob(UNFINISHED), *partial:
+                leftover.unlink()
             yield
-        finally:
-            lock.release()
 
     def _is_free(self) -> bool:
         """Also where a run was killed before it had written its config."""
 
         def is_leftover(path: Path) -> bool:
             is_empty = path == self.checkpoints and path.is_dir() and not any(path.iterdir())
-            return is_empty or path.name == _LOCK or path.match(UNFINISHED)
+            return is_empty or path.name == LOCK or path.match(UNFINISHED)
 
         try:
             path = self.path
@@ -181,6 +206,8 @@ class RunFolder:
                 f"{self.summary} has format {stored_format!r}; "
                 f"this fastrl reads format {SUMMARY_FORMAT}"
             )
+        if missing := _SUMMARY_KEYS - summary.keys():
+            raise UsageError(f"{self.summary} is damaged (it has no {min(missing)}); remove it")
         return summary
 
 

@@ -7,17 +7,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fastrl.config.base import RunConfig
 from fastrl.config.recipe import ConfigFile, Recipe, read_config_file
 from fastrl.config.settings import settings_of
 from fastrl.errors import UsageError
 from fastrl.files import UNFINISHED, written_whole
-from fastrl.runs.folder import GROUP_CONFIG, BusyError, RunFolder, new_names
+from fastrl.runs.folder import GROUP_CONFIG, LOCK, RunFolder, lock_on, new_names
 
 MAX_SEEDS = 1000
-_LOCK = ".lock"
 
 
 def checked_seeds(given: object) -> list[int]:
@@ -79,26 +76,16 @@ def held(path: Path, mark: Path, *, is_new: bool = False) -> Iterator[None]:
     is_new = is_new or not path.exists()
     if not (is_new or mark.is_file() or _is_empty(path)):
         raise UsageError(f"{path} already exists and has no {mark.name}; choose another --out")
-    lock = FileLock(path / _LOCK, blocking=False)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise BusyError(f"another process is training {path}") from None
-    except OSError as error:
-        raise UsageError(f"cannot write to {path}: {error.strerror}") from error
-    try:
-        for leftover in path.glob(UNFINISHED):
-            leftover.unlink()
-        yield
-    finally:
-        with suppress(OSError):
-            if _is_empty(path):
-                (path / _LOCK).unlink()
-                if is_new:
-                    path.rmdir()
-        lock.release()
+    with lock_on(path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if _is_empty(path):
+                    (path / LOCK).unlink()
+                    if is_new:
+                        path.rmdir()
 
 
 def _is_empty(path: Path) -> bool:
-    return path.is_dir() and all(p.name == _LOCK or p.match(UNFINISHED) for p in path.iterdir())
+    return path.is_dir() and all(p.name == LOCK or p.match(UNFINISHED) for p in path.iterdir())

@@ -13,6 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from fastrl.errors import UsageError
 from fastrl.files import written_whole
 from fastrl.runs.folder import RunFolder
 
@@ -34,7 +35,13 @@ class MetricsLog:
         if self._path.exists():
             stored = self._read()
             self._columns = list(stored.fieldnames or ())
-            kept = list(itertools.islice(stored, self.rows))
+            if self._columns and "env_steps" not in self._columns:  # Rewriting would garble it.
+                raise UsageError(
+                    f"{self._path} was changed: it must be UTF-8, and begin with the names of its "
+                    "columns, separated by commas. Save it so, or move it away"
+                )
+            filled = (row for row in stored if row["env_steps"])
+            kept = list(itertools.islice(filled, self.rows))
             self.rows = len(kept)
             self._rewrite(kept)
         else:

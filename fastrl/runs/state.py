@@ -6,7 +6,8 @@ module, a tensor, an array, a NumPy generator, a value that JSON can hold, an ob
 of its own, or a list or dict of any of those. One that an instance lacks is left out.
 
 Tensors and arrays are refilled in place, since compiled updates hold on to them. The names, without
-a leading underscore, are part of the checkpoint's format.
+a leading underscore, are part of the checkpoint's format. A name is never repeated directly: so a
+`collector` that only wraps a `_collector`, as on a GPU, has the state of one that is not wrapped.
 """
 
 from collections.abc import Iterator
@@ -36,7 +37,9 @@ def slots_of(owner: Any, *, with_episodes: bool = True, prefix: str = "") -> Ite
     more = getattr(owner, "saved_with_episodes", ()) if with_episodes else ()
     for attribute in *getattr(owner, "saved", ()), *more:
         if hasattr(owner, attribute):
-            slot = Slot(prefix + attribute.lstrip("_"), owner, attribute, getattr(owner, attribute))
+            own = attribute.lstrip("_")
+            name = prefix[:-1] if prefix.endswith(f".{own}.") else prefix + own
+            slot = Slot(name, owner, attribute, getattr(owner, attribute))
             yield from _within(slot, with_episodes)
 
 
@@ -52,14 +55,18 @@ def gather(owner: Any) -> State:
     return state
 
 
+def has(state: State, slot: Slot) -> bool:
+    is_array = isinstance(slot.value, Tensor | np.ndarray)
+    return slot.name in (state.tensors if is_array else state.values)
+
+
 @torch.no_grad()
 def put_back(slot: Slot, state: State) -> None:
     """Raises ValueError if the state has nothing that fits."""
     name, owner, attribute, value = slot
-    is_array = isinstance(value, Tensor | np.ndarray)
-    if name not in (state.tensors if is_array else state.values):
+    if not has(state, slot):
         raise ValueError(f"it has no {name}")
-    if is_array:
+    if isinstance(value, Tensor | np.ndarray):
         own, stored = torch.as_tensor(value), state.tensors[name]
         if own.shape != stored.shape:
             raise ValueError(f"its {name} is {list(stored.shape)}, not {list(own.shape)}")

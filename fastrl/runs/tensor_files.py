@@ -14,6 +14,8 @@ from torch import Tensor
 from fastrl.errors import UsageError
 from fastrl.files import written_whole
 
+_BAD_JSON = LookupError, TypeError, ValueError, RecursionError
+
 
 class DamagedError(UsageError):
     def __init__(self, path: Path, reason: object) -> None:
@@ -42,7 +44,7 @@ def read_tensors(path: Path, newest_format: int) -> tuple[dict[str, Tensor], dic
         text = metadata["fastrl"]
         description = json.loads(text)
         stored_format = description["format"]
-    except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, OSError, *_BAD_JSON) as error:
         raise DamagedError(path, repr(error)) from error
     if "crc32" in metadata and metadata["crc32"] != _crc(text, tensors):
         raise DamagedError(path, "its checksum does not match")

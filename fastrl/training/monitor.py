@@ -85,6 +85,11 @@ class Monitor:
     def seconds(self, earlier: dict[str, float]) -> None:
         self._earlier = earlier
 
+    @property
+    def is_at_target(self) -> bool:
+        target, reached = self._run.config.target_return, self.latest_return
+        return target is not None and reached is not None and reached >= target
+
     def start(self) -> None:
         run, loop = self._run, self._loop
         self._count()
@@ -188,8 +193,7 @@ class Monitor:
         return {f"eval/{name}": value for name, value in evaluation.metrics().items()}
 
     def _stop_at_target(self) -> None:
-        target, reached = self._run.config.target_return, self.latest_return
-        if target is not None and reached is not None and reached >= target:
+        if self.is_at_target:
             self._run.stop("target_return")
 
     def _log_row(self, evaluation: dict[str, float]) -> None:

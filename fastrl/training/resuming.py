@@ -63,7 +63,7 @@ def _if_nothing_is_left(job: Job, folder: RunFolder) -> Run | None:
     if summary.get("status") not in ("finished", "stopped"):
         return None
     stored = open_checkpoint(folder, "last", with_state=True)
-    steps = summary.get("steps", summary["env_steps"])
+    steps = summary["steps"]
     reached, target = stored.state.values.get("monitor.latest_return"), recipe.config.target_return
     if steps < recipe.config.steps and (target is None or reached is None or reached < target):
         return None
@@ -88,7 +88,8 @@ def _restored(
     if not {"why_inexact", "first_step", "steps", "actions", "has_replay"} <= stored.facts.keys():
         raise DamagedError(stored.path, "it holds only a policy")
     reason = "that was asked for" if fresh_episodes else stored.facts["why_inexact"]
-    if stored.facts["steps"] >= job.recipe.config.steps:  # Only the last evaluation is left.
+    steps, logged = stored.facts["steps"], stored.state.values.get("monitor.logging.done_at")
+    if logged == steps >= job.recipe.config.steps:  # Only the last evaluation is left, and no save.
         return _open(job, folder, stored, closing, exact=False)
     if reason is None:
         try:

@@ -6,13 +6,16 @@ from typing import Any
 
 from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
-from fastrl.runs.action_log import ActionLog
+from fastrl.runs.action_log import ActionLog, DivergedError
 from fastrl.runs.checkpoints import Stored, write_policy
 from fastrl.runs.folder import RunFolder
-from fastrl.runs.state import gather, put_back, slots_of
+from fastrl.runs.state import gather, has, put_back, slots_of
 from fastrl.runs.tensor_files import DamagedError
 from fastrl.training.loop import Loop
 from fastrl.training.recording import Recorder
+
+# What these hold depends on where the environments are, and fresh episodes can do without it.
+_COLLECTING = ("loop.collector", "loop.envs")
 
 
 class Saver:
@@ -60,6 +63,8 @@ class Saver:
     ) -> None:
         """Raises DamagedError or DivergedError, after which the loop is of no use."""
         loop = self._loop
+        if exact and loop.why_inexact:
+            raise DivergedError("its environments are now spread over several processes")
         if loop.buffer is not None and stored.facts["has_replay"]:
             path = stored.path.with_suffix(".replay")
             try:
@@ -69,7 +74,10 @@ class Saver:
             if not exact:
                 loop.buffer.end_episodes()
         if exact and self._actions and stored.facts["actions"]:
-            self._actions.replay(stored.facts["actions"], report)
+            first, last = loop.job.first_step, stored.facts["env_steps"]
+            self._actions.replay(
+                stored.facts["actions"], lambda at: report(at - first, last - first)
+            )
         if self.recorder:
             self.recorder.go_back(stored.facts["recorded"], exact=exact)
         restore(loop, "loop", stored, with_episodes=exact)
@@ -107,7 +115,8 @@ def restore(part: object, name: str, stored: Stored, *, with_episodes: bool = Tr
     """`name` is the part's in `_Whole`."""
     try:
         for slot in list(slots_of(part, with_episodes=with_episodes, prefix=f"{name}.")):
-            put_back(slot, stored.state)
+            if with_episodes or has(stored.state, slot) or not slot.name.startswith(_COLLECTING):
+                put_back(slot, stored.state)
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise UsageError(
             f"{stored.path} does not fit the run's config.toml and env: {error}"

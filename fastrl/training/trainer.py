@@ -15,7 +15,7 @@ from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.host_copy import HostCopy
 from fastrl.errors import TrainingError, UsageError
 from fastrl.runs.checkpoints import Stored
-from fastrl.runs.folder import RunFolder
+from fastrl.runs.folder import RunFolder, is_full_disk
 from fastrl.runs.machine import describe_machine
 from fastrl.training.initial_weights import take_weights
 from fastrl.training.job import Job
@@ -69,7 +69,7 @@ def train_loop(loop: Loop, folder: RunFolder, saver: Saver, stored: Stored | Non
         config=recipe.config,
         policy=policy.policy,
     )
-    with ExitStack() as ending:
+    with _advice_on_a_full_disk(run), ExitStack() as ending:
         for callback in job.callbacks:
             ending.callback(callback.close)
         monitor = Monitor(run, loop, policy, saver)
@@ -80,6 +80,20 @@ def train_loop(loop: Loop, folder: RunFolder, saver: Saver, stored: Stored | Non
         for callback in job.callbacks:
             callback.on_end(run)
     return run
+
+
+@contextmanager
+def _advice_on_a_full_disk(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_full_disk(error):
+            logger.warning("A disk is full. Make room, and go on with: %s", _resume_command(run))
+        raise
+
+
+def _resume_command(run: Run) -> str:
+    return f"fastrl resume {shlex.quote(str(run.path))}"
 
 
 def _image_cautions(loop: Loop) -> Iterator[str]:
@@ -104,6 +118,8 @@ def _train_and_summarize(run: Run, loop: Loop, monitor: Monitor, saver: Saver) -
             raise TrainingError(f"{run.algo} at step {loop.steps}: {error}") from error
         loop.stop_collecting()
         final = monitor.evaluate(Stream.FINAL_EVALUATION) if monitor.evaluate else None
+        if run.stopped_by == "time_limit":  # It may have passed while the run was ending anyway.
+            run.stopped_by = _reason_at_time_limit(run, monitor)
         status = "stopped" if run.stopped else "finished"
     except (KeyboardInterrupt, SystemExit):
         status = "interrupted"
@@ -132,6 +148,12 @@ def _train_and_summarize(run: Run, loop: Loop, monitor: Monitor, saver: Saver) -
             "machine": describe_machine(),
         }
         RunFolder(run.path).write_summary(run.summary)
+
+
+def _reason_at_time_limit(run: Run, monitor: Monitor) -> str | None:
+    if monitor.is_at_target:
+        return "target_return"
+    return "time_limit" if run.steps < run.config.steps else None
 
 
 def _evaluation_summary(final: Evaluation | None) -> dict[str, Any]:
@@ -167,8 +189,7 @@ def _train(run: Run, loop: Loop, monitor: Monitor) -> None:
         signals.stand_by()
         monitor.finish(cut_short=is_advancing)
     if signals.received:
-        command = f"fastrl resume {shlex.quote(str(run.path))}"
-        logger.warning("Saved at step %s. Go on with: %s", f"{run.steps:,}", command)
+        logger.warning("Saved at step %s. Go on with: %s", f"{run.steps:,}", _resume_command(run))
         signals.raise_received()
 
 

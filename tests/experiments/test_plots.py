@@ -74,6 +74,18 @@ def test_labels_name_what_differs(stored, tmp_path):
     }
 
 
+def test_a_sweep_stands_for_its_trials_of_which_some_may_have_no_row_yet(cli, stored, tmp_path):
+    for number, metrics in (10, METRICS), (2, METRICS), (11, ""), (12, "\r\n"):
+        stored(f"sweep/trial-{number}", f"epochs = {number}", metrics=metrics)
+    (tmp_path / "sweep/study.db").touch()
+    [axes] = draw(read_runs([tmp_path / "sweep"]), "steps", []).axes
+    assert [text.get_text() for text in axes.get_legend().texts] == [
+        "ppo epochs=2",
+        "ppo epochs=10",
+    ]
+    assert "is a sweep, which `fastrl sweep` continues" in cli("resume", "sweep", code=2)
+
+
 def test_users_text_stays_text(cli, stored, tmp_path):
     metrics = METRICS.replace("episode/return", "_cost in $^$")
     runs = [stored(f"é {x}", f"env_option.tag = '{x}'", metrics=metrics) for x in ("$a_$", "[b]")]
@@ -133,6 +145,7 @@ def test_a_resaved_file_reads_the_same(stored, resaved):
         (METRICS.replace("2000", "2.048"), [], "line 3: env_steps is '2.048'"),
         (METRICS + ",,,40.5\n", [], "line 5: every row needs its env_steps"),
         (None, [], "no run has logged"),
+        ("", [], "no run has logged"),
         (METRICS, ["--metric", "episode/retrun"], "did you mean episode/return"),
         (METRICS, ["--out", "plot.txt"], "must end in .png"),
     ],

@@ -1,3 +1,4 @@
+import errno
 import json
 import signal
 import sqlite3
@@ -7,6 +8,9 @@ import tomllib
 from contextlib import closing
 
 import pytest
+
+from fastrl import UsageError
+from fastrl.experiments.trainee import _is_outside
 
 pytest.importorskip("optuna")
 
@@ -98,6 +102,13 @@ def test_poor_trials_are_pruned_and_diverged_ones_passed_over(cli, tmp_path, mon
     assert tomllib.loads((tmp_path / "out/best.toml").read_text())["env_option"] == {"reward": 2.5}
     summaries = [json.loads(path.read_text()) for path in tmp_path.glob("out/*/summary.json")]
     assert any(each["stopped_by"] == "pruning" and each["steps"] < 1000 for each in summaries)
+
+
+@pytest.mark.parametrize(("number", "is_outside"), [(errno.ENOSPC, True), (errno.ENOTDIR, False)])
+def test_a_full_disk_is_not_held_against_a_trial_that_cannot_make_its_folder(number, is_outside):
+    error = UsageError("cannot make trial-0")
+    error.__cause__ = OSError(number, "")
+    assert _is_outside(error) == is_outside
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from stored_runs import (
     untimed_rows,
 )
 from torch import nn
+from toy_envs import Scripted
 
 import fastrl
 
@@ -83,6 +84,28 @@ def test_more_steps_extend_a_finished_run(train):
     assert_same_learner(run, train("dqn", "CartPole-v1", **settings))
     assert run.summary["train_seconds"] > short.summary["train_seconds"]
     assert "steps = 300" in (run.path / "config.toml").read_text()
+
+
+def test_a_run_that_was_interrupted_in_its_last_evaluation_still_extends_exactly(train, tmp_path):
+    class CtrlC(fastrl.Callback):
+        def on_evaluation(self, run, evaluation):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train("a2c", "CartPole-v1", out=tmp_path / "a", callbacks=[CtrlC()], **ON | {"steps": 100})
+    assert fastrl.resume(tmp_path / "a").summary["status"] == "finished"
+    assert_same_learner(fastrl.resume(tmp_path / "a", steps=300), train("a2c", "CartPole-v1", **ON))
+
+
+def test_the_replay_counts_the_steps_that_the_run_counts(train):
+    class Replayed(fastrl.Callback):
+        def on_replay(self, steps, total):
+            seen.append((steps, total))
+
+    seen, env = [], partial(Scripted, 3)  # Every fourth row only resets.
+    stopped = train("a2c", env, steps=96, num_envs=1, horizon=8)
+    fastrl.resume(stopped, env=env, steps=97, callbacks=[Replayed()])
+    assert seen == [(48, 96), (96, 96)]
 
 
 def test_a_finished_run_is_left_as_it_is(train, caplog):

@@ -1,6 +1,8 @@
 """Real training processes, ended by signals."""
 
 import json
+import multiprocessing
+import os
 import random
 import signal
 import subprocess
@@ -20,6 +22,7 @@ RUNS = {
     "ppo": "ppo CartPole-v1 --steps 20000 --checkpoint-every 300 --horizon 16 --lr-schedule linear",
     "dqn": f"dqn CartPole-v1 {BURSTS} --replay prioritized --n-step 3 --num-envs 3",
     "sac": f"sac Pendulum-v1 {BURSTS} --train-every 12",
+    "workers": "a2c gym:CartPole-v1 --steps 5000 --env-workers 1 --eval-every 0 --compile off",
 }
 
 
@@ -32,7 +35,9 @@ def training(command):
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "fastrl", *command],
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
+        process_group=0,
         # A test run that was started in the background hands down an ignored SIGINT.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
@@ -42,22 +47,38 @@ def training(command):
             process.kill()
 
 
-def wait_for_rows(process, out, count):
+@contextmanager
+def doomed(command):
+    """It is forked from a process that has done the imports, which take longer than the run."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["envpool", "fastrl.cli", "fastrl.cli.display", "fastrl.api.training"]
+    )
+    process = context.Process(target=main, args=[command])
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def wait_for_rows(is_alive, out, count):
     metrics = out / "metrics.csv"
     while not metrics.exists() or metrics.read_bytes().count(b"\n") <= count:
-        assert process.poll() is None
+        assert is_alive()
         time.sleep(0.002)
 
 
-@pytest.mark.parametrize("algo", RUNS)
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
 def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(algo, tmp_path, capsys):
     unbroken, out, rng = tmp_path / "unbroken", tmp_path / "killed", random.Random(algo)
     assert main(command_for(algo, unbroken)) == 0
     for rows in rng.randrange(2, 20), rng.randrange(25, 45), rng.randrange(50, 65):
-        with training(command_for(algo, out)) as process:
-            wait_for_rows(process, out, rows)
+        with doomed(command_for(algo, out)) as process:
+            wait_for_rows(process.is_alive, out, rows)
             time.sleep(rng.uniform(0, 0.01))
-        assert process.returncode == -signal.SIGKILL
+        assert process.exitcode == -signal.SIGKILL
     capsys.readouterr()
     assert main(["resume", str(out)]) == 0
     output = capsys.readouterr().out
@@ -68,19 +89,20 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(algo, tm
     assert steps_in_tensorboard(out) == [int(row["env_steps"]) for row in rows_of(out)]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_step_that_the_run_is_at(number, tmp_path):
+@pytest.mark.parametrize(("number", "name"), [(signal.SIGINT, "workers"), (signal.SIGTERM, "dqn")])
+def test_a_signal_to_the_process_group_saves_the_step_that_the_run_is_at(number, name, tmp_path):
     unbroken, out = tmp_path / "unbroken", tmp_path / "signalled"
-    with training([*command_for("dqn", out), "--checkpoint-every", "0"]) as process:
-        wait_for_rows(process, out, 5)
+    with training([*command_for(name, out), "--checkpoint-every", "0"]) as process:
+        wait_for_rows(lambda: process.poll() is None, out, 5)
         process.send_signal(signal.SIGSTOP)  # So that it cannot finish meanwhile.
         with pytest.raises(fastrl.UsageError, match="another process is training"):
             fastrl.resume(out)
-        process.send_signal(number)
+        os.killpg(process.pid, number)
         process.send_signal(signal.SIGCONT)
         output = process.communicate(timeout=60)[0]
     summary = json.loads((out / "summary.json").read_text())
     assert (process.returncode, summary["status"]) == (128 + number, "interrupted")
+    assert "Traceback" not in output
     assert f"Saved at step {summary['steps']:,}. Go on with: fastrl resume {out}" in output
-    assert main(command_for("dqn", out)) == main(command_for("dqn", unbroken)) == 0
+    assert main(command_for(name, out)) == main(command_for(name, unbroken)) == 0
     assert_same_learner(out, unbroken)

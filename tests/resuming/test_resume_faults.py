@@ -13,6 +13,7 @@ from stored_runs import StopAt, assert_same_learner, untimed_rows
 
 import fastrl
 from fastrl import UsageError
+from fastrl.cli import main
 
 DQN = {"steps": 300, "hidden": (8,), "log_every": 50, "learning_starts": 40, "batch_size": 4}
 DQN |= {"checkpoint_every": 50}
@@ -21,6 +22,12 @@ DQN |= {"checkpoint_every": 50}
 @pytest.fixture
 def dqn(train):
     return partial(train, "dqn", "CartPole-v1", **DQN)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    quick = {"compile": "off", "preset": "none", "eval_every": 0, "eval_episodes": 1, "threads": 1}
+    return fastrl.train("dqn", "CartPole-v1", out=tmp_path_factory.mktemp("run"), **DQN | quick)
 
 
 def flip_a_bit(path):
@@ -48,8 +55,8 @@ def test_only_the_last_few_are_kept(dqn):
         ("resume-4.replay", os.remove),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_the_one_before_used(dqn, caplog, name, damage):
-    stopped, unbroken = dqn(callbacks=[StopAt(200)]), dqn()
+def test_a_damaged_checkpoint_is_named_and_the_one_before_used(dqn, unbroken, caplog, name, damage):
+    stopped = dqn(callbacks=[StopAt(200)])
     damage(stopped.path / "checkpoints" / name)
     run = fastrl.resume(stopped)
     assert f"{name} is damaged" in caplog.text
@@ -76,7 +83,9 @@ def test_a_damaged_action_log_is_named(dqn, caplog, damage):
 
 
 @pytest.mark.parametrize("syncs_that_fit", range(13, 20))
-def test_after_a_full_disk_the_run_goes_on_exactly(dqn, tmp_path, monkeypatch, syncs_that_fit):
+def test_after_a_full_disk_the_run_goes_on_exactly(
+    dqn, unbroken, tmp_path, monkeypatch, caplog, syncs_that_fit
+):
     """The range covers each file of one checkpoint."""
     room = iter(range(syncs_that_fit))
 
@@ -89,25 +98,43 @@ def test_after_a_full_disk_the_run_goes_on_exactly(dqn, tmp_path, monkeypatch, s
         with pytest.raises(OSError, match="No space left"):
             dqn(out=tmp_path / "full")
     assert not list(tmp_path.rglob("*.unfinished"))
+    assert f"Make room, and go on with: fastrl resume {tmp_path}/full" in caplog.text
     fastrl.load_policy(tmp_path / "full")
-    run, unbroken = fastrl.resume(tmp_path / "full"), dqn()
+    run = fastrl.resume(tmp_path / "full")
     assert_same_learner(run, unbroken)
     assert untimed_rows(run) == untimed_rows(unbroken)
 
 
-def test_what_a_killed_process_leaves_is_cleared(dqn, tmp_path):
+def test_what_a_killed_process_leaves_is_cleared(dqn, unbroken, tmp_path):
     (tmp_path / "a/checkpoints").mkdir(parents=True)
     (tmp_path / "a/.12.unfinished").touch()
     stopped = dqn(out=tmp_path / "a", callbacks=[StopAt(100)])
     with (stopped.path / "metrics.csv").open("a") as file:
         file.write("15")
-    assert untimed_rows(fastrl.resume(stopped)) == untimed_rows(dqn())
+    (orphan := stopped.path / "checkpoints/resume-9.replay").touch()
+
+    class HasRoom(fastrl.Callback):
+        def on_start(self, run):
+            assert not orphan.exists()
+
+    assert untimed_rows(fastrl.resume(stopped, callbacks=[HasRoom()])) == untimed_rows(unbroken)
     assert not list(tmp_path.rglob("*.unfinished"))
 
 
-def test_a_run_resumes_where_it_was_moved(dqn, tmp_path):
+def test_metrics_that_a_spreadsheet_has_saved_lose_no_row(dqn, unbroken):
+    path = (stopped := dqn(callbacks=[StopAt(100)])).path / "metrics.csv"
+    text = path.read_text()
+    path.write_text(german := text.replace(",", ";").replace(".", ","))
+    with pytest.raises(UsageError, match="separated by commas"):
+        fastrl.resume(stopped)
+    assert path.read_text() == german
+    path.write_text(text.replace("\n", "\n,,,\n"), encoding="utf-8-sig")
+    assert untimed_rows(fastrl.resume(stopped)) == untimed_rows(unbroken)
+
+
+def test_a_run_resumes_where_it_was_moved(dqn, unbroken, tmp_path):
     moved = shutil.move(dqn(callbacks=[StopAt(100)]), tmp_path / "[b] é")
-    assert_same_learner(fastrl.resume(moved), dqn())
+    assert_same_learner(fastrl.resume(moved), unbroken)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +156,25 @@ def test_an_edited_config_that_no_longer_fits_is_named(dqn):
     config.write_text(config.read_text().replace("    8,", "    9,"))
     with pytest.raises(UsageError, match=r"does not fit the run's config\.toml"):
         fastrl.resume(stopped)
+
+
+@pytest.mark.parametrize("flag", ["--lr=0.1", "--no-save-replay", "--buffer_size"])
+def test_a_flag_that_resuming_cannot_change_says_so(flag, capsys):
+    assert main(["resume", "run", flag]) == 2
+    assert "resuming cannot change it" in capsys.readouterr().err
+
+
+def test_files_in_the_place_of_what_was_meant_are_named(dqn):
+    run = dqn(steps=1)
+    (run.path / "summary.json").write_text('{"format": 1, "status": "finished"}')
+    with pytest.raises(UsageError, match=r"summary\.json is damaged"):
+        fastrl.resume(run)
+    best = run.path / "checkpoints/best.safetensors"
+    safetensors.torch.save_file({}, best, {"fastrl": "[" * 10**5})
+    with pytest.raises(UsageError, match=r"best\.safetensors is damaged"):
+        fastrl.load_policy(run, checkpoint="best")
+    with pytest.raises(UsageError, match="is a file; name the run's folder"):
+        fastrl.load_policy(best)
 
 
 def test_resume_needs_a_folder_and_the_users_code(train):

@@ -187,7 +187,7 @@ def test_live_evaluation_ends_with_its_window(closed_at, lengths, train, capsys,
     flips = []
     monkeypatch.setattr(pygame.display, "flip", count_and_close)
     run = train("a2c", "gym:CartPole-v1", max_episode_steps=3, **QUICK)
-    assert main(["eval", str(run.path), "--render", "--episodes", "2", "--json"]) == 0
+    assert main(["eval", str(run.path), "--render", "--episodes", "2e0", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["lengths"] == lengths
     assert (len(flips), pygame.display.get_init()) == (closed_at or 8, False)
 

@@ -37,6 +37,19 @@ def test_a_time_limit_stops_each_process_and_the_next_goes_on(train):
     assert longer.summary["status"] == "finished"
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"steps": 1}, ("finished", None)), ({"target_return": 6}, ("stopped", "target_return"))],
+)
+def test_a_time_limit_is_not_blamed_for_a_run_that_has_ended(train, settings, expected):
+    class Late(fastrl.Callback):
+        def on_update(self, run):
+            run.stop("time_limit")
+
+    run = train("a2c", Scripted, eval_every=1, callbacks=[Late()], **settings)
+    assert (run.summary["status"], run.summary["stopped_by"]) == expected
+
+
 class Everything(fastrl.Callback):
     def __init__(self):
         self.batches, self.episodes, self.updates, self.threads = [], [], [], set()
@@ -86,15 +99,12 @@ def test_callbacks_see_every_transition_episode_and_update(train, env, settings)
     assert {(row["mine"], row["episode/length"]) for row in rows_of(run)} == {("7.0", "7.0")}
 
 
-def wordy():
-    return Scripted(
-        info=lambda time: {"word": "a" * time, "in": {"time": time}} if time > 1 else {}
-    )
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_info_arrives_whole(train, workers):
-    seen = Everything()
+    def info(time):  # It goes to the worker by value, which spares that this file's imports.
+        return {"word": "a" * time, "in": {"time": time}} if time > 1 else {}
+
+    seen, wordy = Everything(), partial(Scripted, info=info)
     train("a2c", wordy, steps=1, num_envs=2, env_workers=workers, callbacks=[seen])
     infos = [{key: list(values) for key, values in batch.info.items()} for batch in seen.batches]
     assert infos[:2] == [{}, {"word": ["aa", "aa"], "in.time": [2, 2]}]
