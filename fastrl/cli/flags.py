@@ -22,7 +22,7 @@ EnvOptions = Annotated[
 def parse(schema: type, arguments: list[str], prog: str) -> Any:
     """Fills a dataclass. A flag that takes several values may also be repeated."""
     fields = {field.name: field for field in dataclasses.fields(schema)}
-    flags = [_flag_of(name) for name in fields]
+    flags = [_flag_of(name) for name, field in fields.items() if not _is_positional(field.type)]
     switches = [flag for flag in flags if isinstance(fields[_name_of(flag)].default, bool)]
     negations = [f"--no-{flag[2:]}" for flag in switches]
     for flag, word in itertools.pairwise(part for each in arguments for part in each.split("=")):
@@ -113,6 +113,10 @@ def _metavar(hint: Any) -> str:
     if get_origin(hint) is tuple:
         return f"[{_metavar(arguments[0])} ...]"
     return hint.__name__.upper()
+
+
+def _is_positional(hint: Any) -> bool:
+    return get_args(tyro.conf.Positional[str])[1] in get_args(hint)
 
 
 def _flags_in(arguments: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import select
+import signal
 import threading
 import time
 from multiprocessing.connection import Connection
@@ -26,6 +27,9 @@ def serve(parent: int, memory: int, *lines: int) -> None:
     """
     for descriptor in memory, *lines:
         os.set_inheritable(descriptor, False)
+    # A scheduler signals all processes of a job, and the trainer needs this one to finish its
+    # update. Ignoring the signal instead would be handed down to a simulator's own processes.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
     connections: list[Connection] = [Connection(line) for line in lines]
     calls, orders, reports = connections

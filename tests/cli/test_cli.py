@@ -98,6 +98,7 @@ def test_the_users_own_env_and_encoder(cli, tmp_path, monkeypatch):
         ("train ppo CartPole-v1 --learning-rate 1", "did you mean --lr?"),
         ("train ppo CartPole-v1 --normalize-obs=False", "or --no-normalize-obs"),
         ("train ppo CartPole-v1 --lr 1e39", "lr must be at most"),
+        ("eval nowhere --rum", "choose from --episodes"),
         ("eval nowhere", "not a run folder"),
         ("envs Pendolum-v1", "did you mean Pendulum-v1"),
     ],

@@ -129,3 +129,15 @@ def test_workers_leave_silently_with_their_parent(sent, status, tmp_path):
     assert (run.returncode, errors) == (status, b"")
     psutil.wait_procs([psutil.Process(pid) for pid in workers if is_running(pid)], timeout=1)
     assert not any(map(is_running, workers))
+
+
+def test_a_worker_outlives_the_sigterm_that_a_scheduler_sends_to_a_whole_job():
+    others = set(psutil.Process().children())
+    with make_envs("gym:CartPole-v1", num_envs=1, seed=0, workers=1) as envs:
+        envs.reset()
+        (worker,) = set(psutil.Process().children()) - others
+        worker.terminate()
+        for _ in range(3):
+            envs.step(np.zeros((1, 1), int))
+        assert envs.steps == 3
+    assert not worker.is_running()
