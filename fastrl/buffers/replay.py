@@ -1,28 +1,22 @@
 """Uniform replay, and all that the other replay buffers have in common with it."""
 
-import io
-import json
-import os
 import threading
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 from enum import Enum
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
 from fastrl import _replay
-from fastrl.buffers.archive import ArchiveReader, ArchiveWriter
 from fastrl.buffers.batch import Batch, draw_tensors
 from fastrl.buffers.convert import as_array, as_count, as_indices
 from fastrl.buffers.memory import require_memory
 from fastrl.buffers.schema import Schema
 from fastrl.buffers.settings import Settings
+from fastrl.buffers.storable import Storable
 from fastrl.cuda import find_gpu
-from fastrl.files import written_whole
 from fastrl.spec import Array
 
 if TYPE_CHECKING:
@@ -45,7 +39,7 @@ _DROPPED_REAL_ROW = (
 )
 
 
-class ReplayBuffer:
+class ReplayBuffer(Storable):
     """The latest `capacity` transitions of `num_envs` environments, drawn with equal probability.
 
     What comes out is what went in, though each observation is stored once. A call that raises
@@ -63,7 +57,7 @@ class ReplayBuffer:
             docs/gpu.md says what differs there, and how to capture calls in a CUDA graph.
     """
 
-    _KIND: ClassVar[str] = "ReplayBuffer"  # As files name it.
+    _KIND = "ReplayBuffer"
     _INDEX_BYTES: ClassVar[int] = 0  # What a subclass adds to each transition.
 
     def __init__(
@@ -200,37 +194,6 @@ class ReplayBuffer:
         if self._native and not isinstance(self._native, _replay.Buffer):
             self._native.check()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the whole state, random stream included, without a second copy in memory."""
-        with written_whole(Path(path)) as file:
-            self._write(file)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], *, device: Any = "cpu") -> Self:
-        """Restores what `save` wrote on any device. Nothing is unpickled.
-
-        A bad file is a ValueError.
-        """
-        return cls._load(path, device=device)
-
-    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
-        file = io.BytesIO()
-        self._write(file)
-        rebuilt = ("_native", "_schema", "_first_add")
-        return {k: v for k, v in vars(self).items() if k not in rebuilt}, file.getvalue()
-
-    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
-        vars(self).update(state[0], _native=None, _schema=None, _first_add=threading.Lock())
-        self._read_contents(ArchiveReader(io.BytesIO(state[1])))
-
-    def _own_settings(self) -> dict[str, Any]:
-        """The settings that a subclass adds, as a file keeps them."""
-        return {}
-
-    @classmethod
-    def _from_settings(cls, settings: dict[str, Any], **unsaved: Any) -> Self:
-        return cls(**settings, **unsaved)
-
     def _native_options(self, schema: Schema) -> dict[str, Any]:
         """What a subclass asks of the native buffer."""
         return {}
@@ -301,69 +264,9 @@ class ReplayBuffer:
     ) -> Batch:
         return native.sample(size, batches, beta, out)[0]
 
-    def _write(self, file: BinaryIO) -> None:
-        with self._first_add:
-            schema, native = self._schema, self._native
-        header = {
-            "kind": self._KIND,
-            "settings": asdict(self._settings) | self._own_settings(),
-            "schema": schema and schema.declaration(),
-        }
-        writer = ArchiveWriter(file, header)
-        if native:
-            native.save(writer.write)
-        writer.write_checksum()
-
-    @classmethod
-    def _load(cls, path: str | os.PathLike[str], **unsaved: Any) -> Self:
-        with Path(path).open("rb") as file:
-            try:
-                reader = ArchiveReader(file)
-                if reader.header["kind"] != cls._KIND:
-                    raise ValueError(f"it holds a {reader.header['kind']}, not a {cls._KIND}")
-                buffer = cls._from_settings(reader.header["settings"], **unsaved)
-                buffer._read_contents(reader)
-            except (ValueError, TypeError, LookupError, RecursionError, SyntaxError) as error:
-                raise ValueError(f"cannot load {path}: {error}") from None
-        return buffer
-
-    def _restore(self, path: Path) -> None:
-        """Takes over the contents and the capacity of a buffer that is otherwise like this one."""
-        with path.open("rb") as file:
-            reader = ArchiveReader(file)
-            self._settings = replace(self._settings, capacity=reader.header["settings"]["capacity"])
-            expected = self._schema and self._schema.declaration()
-            if reader.header["kind"] != self._KIND or reader.header["schema"] != _as_json(expected):
-                raise ValueError("it holds the transitions of another run")
-            self._native = None  # Frees the memory first.
-            self._read_contents(reader)
-
-    def _save_sampler(self) -> Array:
-        """The random stream and the priorities, which are all that sampling changes, as bytes."""
-        assert self._native
-        state = bytearray()
-        self._native.save_sampler(state.extend)
-        return np.frombuffer(state, np.uint8)
-
-    def _load_sampler(self, state: Array) -> None:
-        """From a buffer that held the same transitions."""
-        assert self._native
-        self._native.load_sampler(io.BytesIO(state.data).readinto)
-
-    def _read_contents(self, reader: ArchiveReader) -> None:
-        if reader.header["schema"] is not None:
-            self._schema = Schema.declared(reader.header["schema"])
-            self._native = self._allocate(self._schema)
-            self._native.load(reader.read_into)
-        reader.finish()
-
 
 def _as_env_ids(env_ids: Any) -> Array:
     ids = as_indices("env_ids", env_ids)
     if ids.ndim > 1:
         raise ValueError(f"env_ids has shape {ids.shape}; expected one id for each row")
     return ids
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value))
