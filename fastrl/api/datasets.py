@@ -12,6 +12,7 @@ from fastrl.datasets.loading import read_dataset
 from fastrl.datasets.minari_format import require_writable, write_minari
 from fastrl.envs import EnvSource, canonical_name
 from fastrl.errors import UsageError
+from fastrl.files import UNFINISHED
 from fastrl.nets.trunk import Encoder
 from fastrl.runs.folder import Checkpoint, RunFolder
 from fastrl.training.demonstrations import demonstrate
@@ -42,7 +43,6 @@ def record_dataset(
     folder = _free(dataset)
     played = demonstrate(policy, env, config, config.eval_episodes, sample=sample)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
         write_minari(_free(folder), policy.spec, played, algo=algo, env=canonical_name(env))
     except OSError as error:
         raise UsageError(f"cannot write {folder}: {error.strerror or error}") from error
@@ -56,6 +56,6 @@ def load_dataset(dataset: PathLike) -> Dataset:
 
 def _free(path: PathLike) -> Path:
     folder = Path(path).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.is_file() or any(not each.match(UNFINISHED) for each in folder.glob("*")):
         raise UsageError(f"{folder} already exists, and a dataset never overwrites it")
     return folder

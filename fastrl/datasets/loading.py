@@ -1,9 +1,8 @@
 """Finds a dataset by its path or id, and reads it in the form that a run needs."""
 
-import zlib
 from dataclasses import replace
 from pathlib import Path
-from zipfile import BadZipFile, is_zipfile
+from zipfile import is_zipfile
 
 from fastrl.datasets.checks import conformed
 from fastrl.datasets.dataset import Dataset
@@ -14,12 +13,6 @@ from fastrl.spec import EnvSpec
 
 RECORDED = "dataset"  # The folder in which a run keeps its own episodes.
 
-# What Minari, h5py and zipfile raise for a file that is not as it should be.
-_DAMAGE = (
-    *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError),
-    *(AssertionError, RuntimeError, BadZipFile, zlib.error),
-)
-
 
 def read_dataset(source: str, env: EnvSpec | None = None, *, history: int = 1) -> Dataset:
     """In the form of `env`. Without one it keeps its own spaces, and is given this history."""
@@ -29,7 +22,7 @@ def read_dataset(source: str, env: EnvSpec | None = None, *, history: int = 1) -
         return conformed(raw, env or replace(raw.spec, history=history))
     except (UsageError, MemoryError) as error:
         raise UsageError(f"cannot use the dataset {source}: {error}") from error
-    except _DAMAGE as error:
+    except Exception as error:  # Each library that reads a part has its own kinds for damage.
         raise UsageError(f"cannot read the dataset {source}: {error!r}") from error
 
 

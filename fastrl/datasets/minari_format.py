@@ -1,7 +1,9 @@
 """Reads and writes the folders of Minari. Nothing that one names is ever imported or called."""
 
 import functools
+import io
 import json
+import logging
 import operator
 import os
 import re
@@ -20,11 +22,14 @@ from fastrl.envs.simulator import MASK_INFO_KEYS
 from fastrl.envs.spaces import describe, field_paths, holds_mask, spaces_of, with_mask
 from fastrl.errors import UsageError
 from fastrl.extras import require
-from fastrl.spec import MASK_KEY, SOLE_KEY, DiscreteActions, EnvSpec
+from fastrl.files import UNFINISHED
+from fastrl.spec import MASK_KEY, SOLE_KEY, Array, DiscreteActions, EnvSpec
 
 METADATA = "metadata.json"
 _LOG_PROBS = "action_log_probs"
 _SPACES = "observation_space", "action_space"
+
+logger = logging.getLogger(__name__)
 
 
 def minari_root() -> Path:
@@ -53,11 +58,14 @@ def read_minari(data: Path, env: EnvSpec | None) -> Dataset:
     spec = describe(observed, acted)
     if env is not None:
         require_same_spaces(spec, env)
+    if storage.jpeg_encoding:
+        undecoded = _undecoded(storage.observation_space)
+        storage = type(storage)(data, undecoded, acted, jpeg_encoding=False)
     episodes: list[Dataset] = []
     for stored in storage.get_episodes(range(storage.total_episodes)):
         try:
             if len(stored["rewards"]):
-                episodes.append(_episode(stored, observed, spec))
+                episodes.append(_episode(stored, observed, storage.observation_space, spec))
                 if lacking := episodes[0].obs.keys() ^ episodes[-1].obs.keys():
                     raise UsageError(f"either it or the first episode has no {min(lacking)}")
         except UsageError as error:
@@ -65,18 +73,55 @@ def read_minari(data: Path, env: EnvSpec | None) -> Dataset:
     if not episodes:
         raise UsageError("it holds no steps")
     dataset = joined(episodes)
+    if len(dataset) != storage.total_steps:
+        cause = "; only in HDF5 can it read an episode of more than 32,767 steps"
+        raise UsageError(
+            f"its {METADATA} counts {storage.total_steps:,} steps, and Minari reads "
+            f"{len(dataset):,}{'' if metadata['data_format'] == 'hdf5' else cause}"
+        )
     masks = dataset.obs.get(MASK_KEY)
     return dataset if masks is None else replace(dataset, spec=with_mask(spec, masks[0].size))
 
 
 def _space(stored: dict[str, Any]) -> Space[Any]:
     """Minari would sort the keys, but their order is that of a policy's inputs."""
-    if stored["type"] == "Dict":
-        return spaces.Dict([(key, _space(part)) for key, part in stored["subspaces"].items()])
-    return require("minari.serialization").deserialize_space(stored)
+    if stored["type"] != "Dict":
+        return require("minari.serialization").deserialize_space(stored)
+    parts = []
+    for key, part in stored["subspaces"].items():
+        if part["type"] == "Text":
+            logger.warning(f"The dataset's {key!r} is text, and is left out.")
+        else:
+            parts.append((key, _space(part)))
+    return spaces.Dict(parts)
 
 
-def _episode(stored: dict[str, Any], observed: Space[Any], spec: EnvSpec) -> Dataset:
+class _Jpeg(Space[bytes]):
+    """Minari hands over a space that it does not know just as it is stored."""
+
+
+def _undecoded(space: Space[Any]) -> Space[Any]:
+    """Minari would let Pillow guess an image's format, and for PostScript that runs Ghostscript."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _undecoded(part) for key, part in space.items()})
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_undecoded, space.spaces))
+    return _Jpeg() if require("minari.dataset.minari_storage").is_image_space(space) else space
+
+
+def _decoded(name: str, frames: Iterable[Any]) -> Array:
+    open_image = require("PIL.Image").open
+    try:
+        return np.stack([open_image(io.BytesIO(frame), formats=["JPEG"]) for frame in frames])
+    except OSError:
+        raise UsageError(
+            f"{name} must hold JPEG images, unless {METADATA} sets jpeg_encoding to false"
+        ) from None
+
+
+def _episode(
+    stored: dict[str, Any], observed: Space[Any], stored_as: Any, spec: EnvSpec
+) -> Dataset:
     steps, infos = len(stored["rewards"]), stored["infos"] or {}
     reason = f"its {steps:,} rewards"
     obs = {}
@@ -86,6 +131,8 @@ def _episode(stored: dict[str, Any], observed: Space[Any], spec: EnvSpec) -> Dat
             values = functools.reduce(operator.getitem, path, stored["observations"])
         except LookupError:
             raise UsageError(f"there is no {name}") from None
+        if isinstance(functools.reduce(operator.getitem, path, stored_as), _Jpeg):
+            values = _decoded(name, values)
         obs[key] = column(name, values, steps + 1, reason)
     masks = [infos[key] for key in MASK_INFO_KEYS if key in infos]
     if holds_mask(observed):
@@ -125,12 +172,16 @@ def require_writable(spec: EnvSpec) -> None:
 def write_minari(
     folder: Path, spec: EnvSpec, episodes: Iterable[Dataset], *, algo: str, env: str
 ) -> None:
-    """Each of `episodes` holds one. What is at `folder` stays until they are all on the disk."""
+    """Each of `episodes` holds one. What is in `folder` stays until they are all on the disk.
+
+    The folder itself is never replaced: it may be a link, a mount, or the working directory.
+    """
     minari, storage_type = require("minari"), _storage_type()
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".dataset-") as scratch:
+    folder.mkdir(parents=True, exist_ok=True)
+    prefix, suffix = UNFINISHED.split("*")
+    with tempfile.TemporaryDirectory(suffix, prefix, folder) as scratch:
         new = Path(scratch, "new").absolute()  # Minari cannot measure the size of a relative one.
-        new.mkdir()
-        storage = storage_type.new(new / "data", *spaces_of(spec), jpeg_encoding=False)
+        storage = storage_type.new(new, *spaces_of(spec), jpeg_encoding=False)
         storage.update_episodes(map(_as_buffer, episodes))
         storage.update_metadata(
             {
@@ -143,9 +194,9 @@ def write_minari(
         for path in storage.data_path.iterdir():
             with path.open("ab") as file:
                 os.fsync(file.fileno())
-        if folder.exists():
-            folder.rename(Path(scratch, "old"))
-        new.rename(folder)
+        if (data := folder / "data").exists():
+            data.rename(Path(scratch, "old"))
+        new.rename(data)
 
 
 def _as_buffer(episode: Dataset) -> Any:

@@ -58,7 +58,7 @@ def _read(table: _Table, spec: EnvSpec | None) -> Dataset:
                     f"next_{names[key]} has shape {following[key].shape}, "
                     f"and {names[key]} {values.shape}"
                 )
-            is_last[:-1] |= (following[key][:-1] != values[1:]).any(tuple(range(1, values.ndim)))
+            is_last[:-1] |= _differ(following[key][:-1], values[1:])
     else:
         # What a terminal step led to is never valued. After a timeout it would be, so the last
         # step only lends its observation to the one before.
@@ -83,6 +83,14 @@ def _read(table: _Table, spec: EnvSpec | None) -> Dataset:
         terminated=terminated[is_kept],
         log_prob=log_prob,
     )
+
+
+def _differ(one: Array, other: Array) -> Array:
+    """For each row. One of the two may have been saved with more digits."""
+    if one.dtype.kind == other.dtype.kind == "f":
+        coarser = min(one.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
+        one, other = (each.astype(coarser, copy=False) for each in (one, other))
+    return (one != other).any(tuple(range(1, one.ndim)))
 
 
 def _observation_names(stored: list[str]) -> dict[str, str]:

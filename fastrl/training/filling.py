@@ -1,4 +1,4 @@
-"""Puts a dataset into a replay buffer."""
+"""Puts a dataset into a replay buffer, and into a policy's statistics."""
 
 from collections.abc import Iterator
 
@@ -11,16 +11,23 @@ from fastrl.datasets.dataset import Dataset
 from fastrl.envs import Step
 from fastrl.errors import UsageError
 from fastrl.nets.action_mapping import ActionMapping
+from fastrl.nets.policy import Policy
 from fastrl.spec import Array
 
 _CHUNK_BYTES = 1 << 22
 
 
-def chunks(dataset: Dataset) -> Iterator[Array]:
+def _chunks(dataset: Dataset) -> Iterator[Array]:
     """All steps in order, so few at a time that their stacked observations stay small."""
     size = max(1, _CHUNK_BYTES // (dataset.spec.nbytes + 64))
     for first in range(0, len(dataset), size):
         yield np.arange(first, min(first + size, len(dataset)))
+
+
+def standardize_by(policy: Policy, dataset: Dataset) -> None:
+    if policy.inputs.normalizer is not None:
+        for steps in _chunks(dataset):
+            policy.inputs.observe(dataset.observed(steps))
 
 
 def fill(buffer: ReplayBuffer, dataset: Dataset, config: OffPolicyConfig) -> None:
@@ -33,7 +40,7 @@ def fill(buffer: ReplayBuffer, dataset: Dataset, config: OffPolicyConfig) -> Non
         is_kept, truncated = ~truncated, np.roll(truncated, -1) & ~is_last
         if not is_kept.any():
             raise UsageError("sarsa needs the action after each step, and the dataset has none")
-    for steps in chunks(dataset):
+    for steps in _chunks(dataset):
         after = dataset.observed(steps, after=True)
         step = Step(
             after, dataset.reward[steps], terminated[steps], truncated[steps], is_kept[steps]

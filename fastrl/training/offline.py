@@ -24,7 +24,7 @@ from fastrl.runs.folder import RunFolder
 from fastrl.spec import Array, EnvSpec
 from fastrl.training.demonstrations import demonstrate
 from fastrl.training.environments import open_training_envs
-from fastrl.training.filling import chunks
+from fastrl.training.filling import standardize_by
 from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate, Loop
 from fastrl.training.replay import make_feeder
@@ -65,11 +65,6 @@ class DatasetLoop(Loop):
                 "for a new run from its weights, use another --out and --init-from"
             )
 
-    def _standardize_by(self, dataset: Dataset) -> None:
-        inputs = self.learner.policy.inputs
-        for steps in chunks(dataset) if inputs.normalizer is not None else ():
-            inputs.observe(dataset.observed(steps))
-
     def _update(self) -> None:
         self.stopwatch.lap("buffer")
         self.learner.update()
@@ -96,7 +91,7 @@ class OfflineLoop(DatasetLoop):
         task = envs or _TaskOfData(dataset.spec, config.dataset)
         self._replay = replay = make_feeder(whole, task, job.goal_reward, self.place, dataset)
         self.learner = self.make_learner(replay.transitions, replay.around)
-        self._standardize_by(dataset)
+        standardize_by(self.learner.policy, dataset)
 
     def advance(self) -> None:
         self.learner.begin_burst(self.steps)
@@ -126,7 +121,7 @@ class CloningLoop(DatasetLoop):
         self._action = self.place.feed(spec.zero_actions(size))
         obs = {key: feed.tensor for key, feed in self._obs.items()}
         self.learner = self.make_learner(Examples(obs=obs, action=self._action.tensor))
-        self._standardize_by(dataset)
+        standardize_by(self.learner.policy, dataset)
 
     def advance(self) -> None:
         steps = self._rng.integers(len(self._dataset), size=self._config.batch_size)

@@ -5,6 +5,7 @@ Whenever training ends, the dataset is written anew from that log.
 """
 
 import logging
+import shutil
 import threading
 import zlib
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from fastrl.datasets.steps import StepRows
 from fastrl.envs import Step
 from fastrl.envs.simulator import Outcome
 from fastrl.errors import UsageError
-from fastrl.files import GrowingFile
+from fastrl.files import UNFINISHED, GrowingFile
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.tensor_files import DamagedError
 from fastrl.spec import Array
@@ -125,6 +126,8 @@ class Recorder:
         episodes = self._episodes - self._first_episode
         if episodes > _QUICKLY_WRITTEN_EPISODES:
             logger.warning(f"Writing {episodes:,} episodes to {self._dataset}.")
+        for abandoned in self._dataset.glob(UNFINISHED):
+            shutil.rmtree(abandoned)
         rows = np.memmap(self._file.path, self._table.dtype, "r", shape=count)
         algo, env = self._recipe.algorithm.name, self._recipe.env
         write_minari(self._dataset, self._envs.spec, self._table.episodes(rows), algo=algo, env=env)

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from learners import Rig, continuous, discrete, fill, set_layer, spec_of
+from graphs import run_the_graph
+from learners import Rig, continuous, discrete, fill, set_layer, spec_of, weights_of
 from toy_datasets import write_npz
 
 import fastrl
@@ -69,6 +70,27 @@ def test_td3bc_weighs_q_by_its_size_and_gives_that_no_gradient():
     fill(rig.data, action=0.5)
     assert one_step(rig)["policy_loss"] == pytest.approx(3 + 0.25)
     assert rig.policy.head.output.bias.item() == pytest.approx(3 / 4 * 2 + 2 * 0.5)
+
+
+@pytest.mark.parametrize(
+    ("algo", "actions", "settings"),
+    [
+        ("bc", discrete(3, 2, masked=True), {"loss": "squared"}),
+        ("bc", continuous(2), {}),
+        ("cql", discrete(3, masked=True), {}),
+        ("td3bc", continuous(2), {}),
+    ],
+)
+def test_recorded_updates_agree_with_eager(algo, actions, settings):
+    changes = []
+    for compiler in None, run_the_graph:
+        rig = Rig(algo, spec_of(actions), compiler=compiler, batch_size=8, **settings)
+        before = weights_of(rig.policy)
+        for _ in range(4):
+            rig.update()
+        changes.append(weights_of(rig.policy) - before)
+    assert changes[0].abs().max() > 1e-4
+    torch.testing.assert_close(*changes, rtol=1e-3, atol=1e-6)
 
 
 def windows(tmp_path, **settings):

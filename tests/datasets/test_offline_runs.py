@@ -136,6 +136,18 @@ def test_a_prefilled_run_resumes_exactly(train, tmp_path):
     assert_same_learner(fastrl.resume(start(callbacks=[StopAt(20)]), env=Drift), start())
 
 
+@pytest.mark.parametrize(("algo", "env"), [("bc", STEER), ("cql", Shop), ("td3bc", STEER)])
+def test_a_run_is_evaluated_and_exported(train, tmp_path, algo, env):
+    dataset = played(tmp_path / "d", env(), 3)
+    run = train(algo, env, dataset=dataset, steps=4, normalize_obs=True, **QUICK)
+    assert fastrl.evaluate(run, env=env).mean_return == run.summary["eval_return"]
+    onnxruntime = pytest.importorskip("onnxruntime")
+    fastrl.export(run, tmp_path / "policy.onnx")
+    obs = fastrl.load_dataset(dataset).observed(np.arange(3))
+    actions = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, obs)[0]
+    np.testing.assert_allclose(actions, run.policy.act(obs), atol=1e-5)
+
+
 def test_the_commands_on_a_run_with_no_env(train, tmp_path, capsys):
     source = train("dqn", "CartPole-v1", steps=30, record_from=0)
     out = str(tmp_path / "offline")

@@ -1,14 +1,19 @@
 """What files of other makers hold comes out, or a message names what is wrong with them."""
 
 import importlib.util
+import io
 import json
 import sys
+from types import SimpleNamespace
 
 import gymnasium
+import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces
+from minari.dataset.minari_storage import MinariStorage
 from numpy.testing import assert_array_equal
+from PIL import Image
 from probe_envs import Match, Shop
 from toy_datasets import played, random_episodes, write_minari, write_npz
 
@@ -17,6 +22,8 @@ from fastrl.datasets.loading import read_dataset
 from fastrl.envs.spaces import describe, spaces_of
 
 STEP = np.arange(7)
+HAS_ARROW = importlib.util.find_spec("pyarrow") is not None
+FORMATS = ["hdf5", "arrow", "parquet"] if HAS_ARROW else ["hdf5"]
 
 
 def seen(dataset, after=False):
@@ -42,6 +49,13 @@ def test_next_observations_keep_every_step_and_a_jump_ends_an_episode(tmp_path):
     assert seen(dataset) == STEP.tolist()
     assert seen(dataset, after=True) == following.tolist()
     assert_array_equal(dataset.log_prob, -STEP / 2)
+
+
+def test_next_observations_with_more_digits_are_no_jump(tmp_path):
+    exact = np.arange(8)[:, None] / 10
+    columns = {"observations": np.float32(exact[:-1]), "next_observations": exact[1:]}
+    dataset = fastrl.load_dataset(write_npz(tmp_path / "d.npz", **columns))
+    assert dataset.lengths.tolist() == [2, 3, 2]
 
 
 def test_a_history_never_reaches_into_the_episode_before(tmp_path):
@@ -116,9 +130,30 @@ def test_a_minari_dataset_loads_by_its_id_or_either_folder(tmp_path, monkeypatch
         assert dataset.returns.tolist() == [each["rewards"].sum() for each in episodes]
 
 
-def test_images_that_minari_stored_as_jpeg_are_decoded(tmp_path):
-    dataset = fastrl.load_dataset(played(tmp_path / "d", Match("image"), 2))
-    assert dataset.obs["obs"].shape == (4, 36, 36, 3)
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_jpeg_images_come_out_as_in_minari_and_text_is_left_out(tmp_path, caplog, data_format):
+    image = spaces.Box(0, 255, (36, 40, 3), np.uint8, seed=0)
+    space = spaces.Dict(eyes=spaces.Tuple([image]), mission=spaces.Text(9))
+    env = SimpleNamespace(observation_space=space, action_space=spaces.Discrete(2))
+    obs = {"eyes": (np.stack([image.sample(), image.sample()]),), "mission": ["go", "go"]}
+    step = {"actions": [1], "rewards": [1.0], "terminations": [True], "truncations": [False]}
+    episodes = [step | {"observations": obs}]
+    folder = write_minari(tmp_path / "d", env, episodes, data_format=data_format)
+    (theirs,) = MinariStorage.read(folder / "data").get_episodes([0])
+    ours = fastrl.load_dataset(folder).obs
+    assert list(ours) == ["eyes.0"]
+    assert_array_equal(ours["eyes.0"], theirs["observations"]["eyes"][0])
+    assert "'mission' is text" in caplog.text
+
+
+def test_an_image_in_another_format_reaches_no_other_decoder(tmp_path):
+    folder, frame = played(tmp_path / "d", Match("image"), 1), io.BytesIO()
+    Image.new("RGB", (36, 36)).save(frame, "PNG")
+    with h5py.File(folder / "data" / "main_data.hdf5", "a") as file:
+        del file["episode_0/observations"]
+        file["episode_0/observations"] = [np.frombuffer(frame.getvalue(), np.uint8)] * 2
+    with pytest.raises(fastrl.UsageError, match="episode 0, observations must hold JPEG"):
+        fastrl.load_dataset(folder)
 
 
 def test_masks_may_be_in_the_infos(tmp_path):
@@ -147,7 +182,7 @@ def test_the_code_that_a_dataset_names_is_never_imported(tmp_path, monkeypatch):
 
 
 def test_arrow_loads_or_names_its_library(tmp_path):
-    if importlib.util.find_spec("pyarrow"):
+    if HAS_ARROW:
         episodes = random_episodes(Shop(), 3)
         folder = write_minari(tmp_path / "d", Shop(), episodes, data_format="arrow")
         expected = fastrl.load_dataset(played(tmp_path / "hdf5", Shop(), 3))
@@ -156,6 +191,42 @@ def test_arrow_loads_or_names_its_library(tmp_path):
         folder = with_metadata(played(tmp_path / "d", Match(), 1), data_format="arrow")
         with pytest.raises(fastrl.UsageError, match=r"stored as arrow.*minari\[arrow\]"):
             fastrl.load_dataset(folder)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_a_long_episode_loads_whole_or_is_refused(tmp_path, data_format):
+    flags = np.zeros(40_000, bool)
+    episode = {"actions": flags * 0, "rewards": flags * 1.0, "terminations": flags}
+    episode |= {"truncations": flags, "observations": np.zeros((40_001, 2))}
+    folder = write_minari(tmp_path / "d", Match(), [episode], data_format=data_format)
+    if data_format == "hdf5":
+        assert len(fastrl.load_dataset(folder)) == 40_000
+    else:
+        with pytest.raises(fastrl.UsageError, match="counts 40,000 steps, and Minari reads 32,767"):
+            fastrl.load_dataset(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"total_episodes": 1}, "counts 2 steps, and Minari reads 1$"),
+        ({"total_episodes": 3}, "episode_2"),
+        ({"data_format": None}, "data_format"),
+        ({"action_space": json.dumps({"type": "Discrete", "n": 10**30, "start": 0})}, "cannot"),
+    ],
+)
+def test_a_fault_in_the_metadata_is_named(tmp_path, changes, message):
+    with pytest.raises(fastrl.UsageError, match=message):
+        fastrl.load_dataset(with_metadata(played(tmp_path / "d", Match(), 2), **changes))
+
+
+@pytest.mark.parametrize("field", ["observations", "actions", "rewards", "terminations"])
+def test_a_field_that_an_episode_lacks_is_named(tmp_path, field):
+    folder = played(tmp_path / "d", Match(), 2)
+    with h5py.File(folder / "data" / "main_data.hdf5", "a") as file:
+        del file[f"episode_1/{field}"]
+    with pytest.raises(fastrl.UsageError, match=f"'{field}'"):
+        fastrl.load_dataset(folder)
 
 
 def test_an_episode_with_too_few_observations_is_named(tmp_path):

@@ -1,8 +1,10 @@
 """What is recorded is what happened, once, in a form that Minari opens."""
 
 import math
+import shutil
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 import minari
 import numpy as np
@@ -13,6 +15,7 @@ from probe_envs import Drift, Match, Shop
 from stored_runs import CrashAt, StopAt
 
 import fastrl
+from fastrl.cli import main
 from fastrl.datasets.loading import read_dataset
 from fastrl.nets.inputs import as_tensors
 
@@ -63,6 +66,35 @@ def test_a_run_in_a_relative_folder_records(train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = train("a2c", Drift, record_from=0, out="runs/source", **A2C)
     assert len(fastrl.load_dataset("runs/source")) == run.env_steps
+
+
+def test_recording_fills_the_working_directory_without_replacing_it(train, tmp_path, monkeypatch):
+    run = train("dqn", "CartPole-v1", steps=4)
+    (tmp_path / "empty" / ".killed.unfinished").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "empty")
+    assert main(["record", str(run.path), "--dataset", ".", "--episodes", "2"]) == 0
+    assert len(fastrl.load_dataset(".").lengths) == 2
+
+
+def test_resuming_clears_what_a_kill_left_of_a_dataset(train):
+    stopped = train("a2c", "CartPole-v1", record_from=0, callbacks=[StopAt(50)], **A2C)
+    (stopped.path / "dataset" / "data").rename(stopped.path / "dataset" / ".killed.unfinished")
+    run = fastrl.resume(stopped)
+    assert [each.name for each in (run.path / "dataset").iterdir()] == ["data"]
+    assert len(fastrl.load_dataset(run)) == run.env_steps
+
+
+def test_the_log_that_an_earlier_version_stored_goes_on(tmp_path):
+    """Never regenerate it."""
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "format-1", tmp_path / "run")
+    run = fastrl.resume(folder, steps=16)
+    dataset = fastrl.load_dataset(run)
+    assert len(dataset) == run.env_steps
+    second = dataset.episode == 1
+    assert dataset.observed(second.nonzero()[0], after=True)["obs"].tolist() == [0, 4, 8, 12]
+    assert dataset.action[second].tolist() == [3, 1, 2, 2]
+    assert dataset.terminated[second].tolist() == [False, False, False, True]
+    assert_allclose(dataset.log_prob[second], [-1.38126, -1.38527, -1.38812, -1.38548], atol=1e-5)
 
 
 def test_recording_starts_at_the_chosen_episode(train, caplog):
