@@ -62,14 +62,17 @@ def solve_dual(
     """The temperature and the value's coefficients [F], which make `reward + change @ them` errors.
 
     `reward` is [B], and `change` [B, F] is the discounted next features less the present ones.
+    The last feature is the constant. `l2` spares it, or it would matter where rewards have their 0.
     """
     # L-BFGS starts where a large temperature would end, at least squares, and moves in units in
     # which the dual is about as curved in every direction.
     moments, identity = change.T @ change / len(change), torch.eye(change.shape[1]).double()
+    penalty = reward.new_full(change.shape[1:], l2)
+    penalty[-1] = 0
     lowest = _LOWEST_TEMPERATURE * reward.square().mean().sqrt() + 1e-12
     unit = reward.std(correction=0) + lowest
     for _ in range(2):  # The penalty's share depends on the temperature.
-        ridge = 2 * l2 * unit + _RIDGE * (moments.diagonal().mean() + 1)
+        ridge = 2 * penalty * unit + _RIDGE * (moments.diagonal().mean() + 1)
         root = torch.linalg.cholesky(moments + ridge * identity)
         start = -torch.cholesky_solve(change.T @ reward[:, None] / len(change), root).squeeze(1)
         unit = (reward + change @ start).square().mean().sqrt() / math.sqrt(2 * max_kl) + lowest
@@ -83,7 +86,7 @@ def solve_dual(
     def evaluate() -> Tensor:
         temperature, coefficients = solution()
         loss = dual(reward + change @ coefficients, temperature, max_kl)
-        loss = (loss + l2 * coefficients.square().sum()) / unit
+        loss = (loss + penalty @ coefficients.square()) / unit
         (moved.grad,) = torch.autograd.grad(loss, moved)
         return loss.detach()
 

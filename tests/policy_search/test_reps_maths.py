@@ -53,7 +53,18 @@ def test_the_l2_term_is_part_of_what_is_minimised():
     )
     size = change.abs().mean(0)
     assert (slope / size).abs().max() > 0.1
-    assert_close(slope / size, -2 * 0.5 * coefficients.detach() / size, atol=0.005, rtol=0)
+    pull = -2 * torch.tensor([0.5, 0.5, 0.5, 0]) * coefficients.detach()
+    assert_close(slope / size, pull / size, atol=0.005, rtol=0)
+
+
+def test_with_an_l2_term_a_constant_added_to_all_rewards_still_changes_no_weight():
+    reward, change = random_problem()
+
+    def weights(reward):
+        temperature, coefficients = solve_dual(reward, change, max_kl=0.3, l2=0.01, steps=100)
+        return ((reward + change @ coefficients) / temperature).softmax(0) * len(reward)
+
+    assert_close(weights(reward - 10), weights(reward), atol=0.02, rtol=0.02)
 
 
 def bandit(rewards=(0, 1), bias=0, **settings):
