@@ -3,13 +3,12 @@
 Both get the same steps, and are scored on the same tasks. Runs are kept, so it can be restarted.
 """
 
-import argparse
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from measure import print_conditions, print_table
+from seeded import parsed
 
 import fastrl
 
@@ -39,24 +38,17 @@ def table_row(family: str, seed: int, folder: Path, settings: dict[str, Any]) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="only families that match this")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=Path("runs/meta"))
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    arguments = parser.parse_args()
-
-    print_conditions("torch", "envpool")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, seeds, settings = arguments.out, arguments.seeds, {"eval_episodes": HELD_OUT_TASKS}
-        if arguments.tiny:
-            folder, seeds, settings = Path(scratch), 1, TINY
-        families = [family for family in FAMILIES if re.search(arguments.pattern, family)]
-        returns = (f"{name}, {when}" for name in TRAININGS for when in ("before", "after"))
-        print_table(
-            ["Family", "Seed", "Steps", *returns],
-            (table_row(each, seed, folder, settings) for each in families for seed in range(seeds)),
+    with parsed(__doc__, out="runs/meta", seeds=3) as arguments:
+        print_conditions("torch", "envpool")
+        settings = TINY if arguments.tiny else {"eval_episodes": HELD_OUT_TASKS}
+        rows = (
+            table_row(family, seed, arguments.out, settings)
+            for family in FAMILIES
+            if re.search(arguments.pattern, family)
+            for seed in range(arguments.seeds)
         )
+        returns = (f"{name}, {when}" for name in TRAININGS for when in ("before", "after"))
+        print_table(["Family", "Seed", "Steps", *returns], rows)
 
 
 if __name__ == "__main__":

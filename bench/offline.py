@@ -1,13 +1,12 @@
 """What the presets learn from recorded data. It continues where it was stopped."""
 
-import argparse
 import re
 import statistics
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from measure import print_conditions, print_table
+from seeded import parsed
 
 import fastrl
 
@@ -53,21 +52,13 @@ def table_row(row: Row, seeds: int, folder: Path, **settings: Any) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="only algorithms that match this")
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--out", type=Path, default=Path("runs/offline"))
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    arguments = parser.parse_args()
-
-    print_conditions("torch", "envpool", "minari")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, seeds, settings = arguments.out, arguments.seeds, {"eval_every": 0, "threads": 1}
+    with parsed(__doc__, out="runs/offline", seeds=5) as arguments:
+        print_conditions("torch", "envpool", "minari")
+        settings = {"eval_every": 0, "threads": 1}
         if arguments.tiny:
-            folder, seeds = Path(scratch), 1
             settings |= {"steps": 30, "compile": "off", "eval_episodes": 1}
         rows = (
-            table_row(row, seeds, folder, **settings)
+            table_row(row, arguments.seeds, arguments.out, **settings)
             for row in ROWS
             if re.search(arguments.pattern, row.algo)
         )

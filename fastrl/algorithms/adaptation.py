@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.func import functional_call, grad, vmap
 
 from fastrl.algorithms.a2c import policy_gradient_loss
-from fastrl.algorithms.advantages import masked_mean
+from fastrl.algorithms.advantages import masked_mean, standardized
 from fastrl.algorithms.ppo import clipped_policy_loss
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.meta import MAMLConfig
@@ -51,11 +51,6 @@ def linear_baseline(features: Tensor, returns: Tensor, valid: Tensor) -> Tensor:
     moments = features.mT @ features + ridge
     coefficients = torch.linalg.solve(moments, features.mT @ returns.double().unsqueeze(2))
     return (features @ coefficients).squeeze(2).float()
-
-
-def standardized(values: Tensor, valid: Tensor) -> Tensor:
-    centred = values - masked_mean(values, valid)
-    return centred / (masked_mean(centred.square(), valid).sqrt() + 1e-8)
 
 
 class Adaptation:

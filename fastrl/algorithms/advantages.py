@@ -21,6 +21,11 @@ def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid, values, 0.0).sum() / valid.sum().clamp(min=1)
 
 
+def standardized(values: Tensor, valid: Tensor) -> Tensor:
+    centred = values - masked_mean(values, valid)
+    return centred / (masked_mean(centred.square(), valid).sqrt() + 1e-8)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Samples:
     """[B, ...] each. Reset rows stay in place so that shapes are static; `valid` masks them."""
@@ -43,10 +48,9 @@ class Samples:
         return masked_mean(values, self.valid)
 
     def standardized_advantage(self) -> Tensor:
-        centred = self.advantage - self.mean(self.advantage)
-        standardized = centred / (self.mean(centred.square()).sqrt() + 1e-8)
+        scaled = standardized(self.advantage, self.valid)
         # A lone sample would always become 0.
-        return torch.where(self.valid.sum() > 1, standardized, self.advantage)
+        return torch.where(self.valid.sum() > 1, scaled, self.advantage)
 
 
 class RewardScaler:

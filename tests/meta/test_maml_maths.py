@@ -1,9 +1,9 @@
 import math
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from graphs import run_the_graph
 from learners import CATEGORY, continuous, discrete, random_obs, set_layer, spec_of, vector
 from numpy.testing import assert_allclose
 from torch.func import vmap
@@ -14,7 +14,6 @@ from fastrl.algorithms.learner import Setup, empty_rollout
 from fastrl.algorithms.maml import MAML
 from fastrl.config import MAMLConfig
 from fastrl.engine import Compiler
-from fastrl.engine.capture import capture
 
 TASKS, EPISODES, HORIZON = 2, 3, 4
 
@@ -182,11 +181,6 @@ def test_advantages_by_hand(lam, first):
     assert_allclose(
         learner.adaptation.batch_of(rollout, 2).advantage, [expected, -expected], atol=2e-3
     )
-
-
-def run_the_graph(update):
-    captured = capture(update)
-    return partial(captured.graph, *captured.inputs)
 
 
 @pytest.mark.parametrize(

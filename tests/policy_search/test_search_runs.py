@@ -1,17 +1,15 @@
 """VPG, TRPO and REPS in whole runs."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
+from graphs import run_the_graph
 from learners import CATEGORY, Rig, continuous, discrete, spec_of, vector, weights_of
 from probe_envs import Drift
 from stored_runs import StopAt, assert_same_learner, untimed_rows
 
 import fastrl
 from fastrl.engine import Compiler
-from fastrl.engine.capture import capture
 
 ALGOS = "vpg", "trpo", "reps"
 SMALL = {"steps": 96, "num_envs": 2, "horizon": 12, "hidden": (4,), "minibatch_size": 8}
@@ -65,11 +63,6 @@ def test_async_collection_and_a_rollout_of_only_resets(train, algo):
 def test_setting_changes_the_weights(train, algo, change):
     runs = (train(algo, Drift, **SMALL | {"steps": 40} | each) for each in ({}, change))
     assert not torch.equal(*(weights_of(run.policy) for run in runs))
-
-
-def run_the_graph(update):
-    captured = capture(update)
-    return partial(captured.graph, *captured.inputs)
 
 
 @pytest.mark.parametrize(
