@@ -9,7 +9,7 @@ namespace {
 
 // A tile's sums, a row of the panel and one broadcast fill the 16 or 32 vector registers.
 constexpr size_t kTileRows = 6;
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if FASTRL_LANES == 16 || defined(__aarch64__)
 constexpr size_t kPanelVectors = 4;
 #else
 constexpr size_t kPanelVectors = 2;
@@ -38,7 +38,7 @@ using Octet = VectorOf<float, kOctetLanes>::Type;
 
 // Four floats from a row in the low lanes, and from the row four below in the high ones, if any.
 Octet LoadQuads(const float* from, [[maybe_unused]] size_t step) {
-#ifdef __AVX2__
+#if FASTRL_LANES >= 8
   return _mm256_loadu2_m128(from + 4 * step, from);
 #else
   return Load<Quad>(from);
@@ -48,7 +48,7 @@ Octet LoadQuads(const float* from, [[maybe_unused]] size_t step) {
 // Picks the same lanes in each group of four: 0 to 3 are of `a`, and 4 to 7 of `b`.
 template <int... kLane>
 Octet Pick(Octet a, Octet b) {
-#ifdef __AVX2__
+#if FASTRL_LANES >= 8
   return Octet{(kLane < 4 ? a : b)[kLane % 4]..., (kLane < 4 ? a : b)[kLane % 4 + 4]...};
 #else
   return Octet{(kLane < 4 ? a : b)[kLane % 4]...};

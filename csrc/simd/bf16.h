@@ -22,16 +22,16 @@ Bits<V> Pair(V even, V odd) {
 
 // Into the low half of each lane. As in LoadFlags, GCC needs the common widths spelt out.
 Bits<Floats> LoadHalves(const uint16_t* from) {
-#if defined(__AVX512F__)
+#if FASTRL_LANES == 16
   return Bits<Floats>(_mm512_maskz_cvtepu16_epi32(-1, Load<__m256i>(from)));
-#elif defined(__AVX2__)
+#elif FASTRL_LANES == 8
   return Bits<Floats>(_mm256_cvtepu16_epi32(Load<__m128i>(from)));
 #else
   return __builtin_convertvector(Load<VectorOf<uint16_t, kLanes>::Type>(from), Bits<Floats>);
 #endif
 }
 
-#ifdef __AVX512BF16__
+#if FASTRL_LANES == 16 && defined(__AVX512BF16__)
 
 // Of 2 * kLanes floats.
 Bits<Floats> PairNeighbours(const float* from) {
