@@ -163,7 +163,9 @@ def _inductor(captured: Capture) -> Iterator[ModuleType]:
     try:
         with restoring(captured.inputs), quiet, torch.random.fork_rng(devices=[]):
             yield importlib.import_module("fastrl.engine.inductor")
-    except (RuntimeError, AttributeError, ImportError, TypeError) as error:
+    except OSError:
+        raise  # The cache's, which the caller names.
+    except Exception as error:  # Tracing a rewritten graph can raise any kind.
         logger.debug("Inductor failed", exc_info=True)
         reason = str(error).strip().partition("\n")[0]
         raise _InductorError(f"torch's compiler failed ({reason})") from error

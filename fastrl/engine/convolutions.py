@@ -46,7 +46,7 @@ def use_native_filter_gradients(module: fx.GraphModule, dtypes: Collection[torch
                 results = _weight_and_bias(parts, shape, dtype)
             for user in list(node.users):
                 if user.target is operator.getitem and user.args[1] > 0:
-                    user.replace_all_uses_with(results[user.args[1] - 1])
+                    user.replace_all_uses_with(results[user.args[1] - 1], propagate_meta=True)
                     graph.erase_node(user)
             node.update_arg(len(node.args) - 1, [to_images, False, False])
     module.recompile()

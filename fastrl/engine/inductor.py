@@ -149,11 +149,17 @@ def _lower_product(
 
 
 def _lower_filter_gradient(images: Any, gradient: Any, window: int, stride: int) -> Any:
-    kernel: Any = ir.ExternKernel
-    inputs = [kernel.require_channels_last(kernel.realize_input(x)) for x in (images, gradient)]
+    inputs = [_densely_channels_last(each) for each in (images, gradient)]
     shape = filter_gradient_shape(images.get_size()[1], gradient.get_size()[1], window)
     bf16 = images.get_dtype() == torch.bfloat16
     return _call_shim("filter_gradient", shape, inputs, [window, stride, int(bf16)])
+
+
+def _densely_channels_last(value: Any) -> Any:
+    """`require_channels_last` asks only for an order of strides, which a crop has too."""
+    kernel: Any = ir.ExternKernel
+    strides = ir.FlexibleLayout.stride_ordered(value.get_size(), ir.NHWC_STRIDE_ORDER)
+    return kernel.require_exact_strides(kernel.realize_input(value), strides)
 
 
 def _call_shim(name: str, shape: list[Any], inputs: list[Any], numbers: list[int]) -> Any:

@@ -1,6 +1,7 @@
 """Makes a captured graph faster without changing what it computes."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -44,6 +45,26 @@ product = torch.ops.fastrl.product.default
 stored = torch.ops.fastrl.stored.default
 
 
+def written_in_place(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose memory some operation changes."""
+    return {base_of(node) for node in graph.nodes if _is_in_place(node)}
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that made this one's memory."""
+    while (
+        getattr(node.target, "is_view", False)
+        or node.target is operator.getitem
+        or _is_in_place(node)
+    ):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def compute_scalars_once(module: fx.GraphModule) -> None:
     """Otherwise each step of an optimizer's loop repeats the roots that give its coefficients."""
     graph = module.graph
@@ -64,8 +85,9 @@ def _size(node: fx.Node) -> int:
 def use_native_products(module: fx.GraphModule) -> None:
     """Fuses into each product the activation, or the derivative of one, that follows it."""
     graph = module.graph
+    written = written_in_place(graph)
     for node in graph.find_nodes(op="call_function", target=aten.elu_backward.default):
-        _differentiate_elu_by_its_result(node)
+        _differentiate_elu_by_its_result(node, written)
     for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         _sum_rows_as_a_product(node)
     for node in list(graph.nodes):
@@ -89,12 +111,13 @@ def _flat_product_behind(piece: fx.Node) -> fx.Node:
     return source.args[0]
 
 
-def _differentiate_elu_by_its_result(backward: fx.Node) -> None:
+def _differentiate_elu_by_its_result(backward: fx.Node, written: set[fx.Node]) -> None:
     """Autograd keeps ELU's argument, which a fused layer never stores."""
     gradient, *scales, is_result, argument = backward.args
     if not is_result and isinstance(argument, fx.Node):
         for user in list(argument.users):
-            if _activation(user) == _ELU and user < backward and scales == [1, 1, 1]:
+            is_kept = user < backward and user not in written
+            if _activation(user) == _ELU and is_kept and scales == [1, 1, 1]:
                 backward.args = gradient, *scales, True, user
 
 

@@ -3,11 +3,12 @@
 The native product rounds while it copies them anyway, so all the casts around it can go.
 """
 
-import operator
 from typing import Any
 
 import torch
 from torch import fx
+
+from fastrl.engine.rewrites import base_of, written_in_place
 
 aten = torch.ops.aten
 
@@ -31,8 +32,7 @@ def widen_dense_layers(module: fx.GraphModule) -> None:
     """Marks each product that is to round with `meta["bf16"]`."""
     graph = module.graph
     # A tensor that is changed in place has no stand-in. Weights change only after their gradients.
-    written = {_base(node) for node in graph.nodes if _is_in_place(node)}
-    written -= set(graph.find_nodes(op="placeholder"))
+    written = written_in_place(graph) - set(graph.find_nodes(op="placeholder"))
     wide: dict[fx.Node, fx.Node] = {}  # The float32 value that a bfloat16 one is rounded from.
     widened = set()
 
@@ -44,7 +44,7 @@ def widen_dense_layers(module: fx.GraphModule) -> None:
             widened.add(node)
         elif not is_plain_cast:
             continue
-        if not written.isdisjoint([_base(node), _base(source)]):
+        if not written.isdisjoint([base_of(node), base_of(source)]):
             continue
         if _holds(node, torch.bfloat16) and _holds(source, torch.float32):
             wide[node] = source
@@ -87,18 +87,3 @@ def _widen(node: fx.Node, wide: dict[fx.Node, fx.Node]) -> fx.Node:
     twin.meta["bf16"] = node.target in _PRODUCTS
     node.target, node.args, node.kwargs = _CAST, (twin,), {"dtype": torch.bfloat16}
     return twin
-
-
-def _is_in_place(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _base(node: fx.Node) -> fx.Node:
-    """The node that made this one's memory."""
-    while (
-        getattr(node.target, "is_view", False)
-        or node.target is operator.getitem
-        or _is_in_place(node)
-    ):
-        node = node.all_input_nodes[0]
-    return node
