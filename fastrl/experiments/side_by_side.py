@@ -82,7 +82,7 @@ class _Trainee:
     def __init__(self) -> None:
         self.task: Task | None = None
         self.progress = Progress(0, None)
-        self._is_stopping = False
+        self._is_stopping = self._is_new = False
         self.line, theirs = Pipe()
         with theirs:
             arguments = map(str, [os.getpid(), theirs.fileno(), *sys.path])
@@ -96,8 +96,12 @@ class _Trainee:
 
     def start(self, task: Task, order: bytes) -> None:
         self.task, self.progress, self._is_stopping = task, Progress(0, None), False
+        self._is_new = not RunFolder(task.out).config.exists()
         with suppress(OSError):  # Its death is reported when it is next heard from.
             self.line.send(order)
+
+    def has_made_folder(self, task: Task) -> bool:
+        return self._is_new and RunFolder(task.out).config.exists()
 
     def stop(self, reason: str) -> None:
         if not self._is_stopping:
@@ -147,8 +151,9 @@ class SideBySide:
         has_code = job.encoder is not None or job.goal_reward or job.callbacks
         self._may_reuse = not (has_code or runs_user_code(job.recipe.env))
         self._trainees: list[_Trainee] = []
-        self._has_started = done > 0
-        self._mistakes: list[str] = []
+        self._is_continued, self._has_started = done > 0, False
+        # Until some run has started, a mistake may be everyone's, and is not held against its run.
+        self._untold: list[tuple[Ended, Callable[[Ended], None]]] = []
 
     def run(self, tasks: Iterator[Task], *, parting: str) -> None:
         """Takes each task only when it can start. `parting` is said after a signal."""
@@ -168,14 +173,28 @@ class SideBySide:
         if signals.received:
             logger.warning(parting)
             signals.raise_received()
-        if self._mistakes and not self._has_started:
-            raise HopelessError(self._mistakes[0])
+        if self._is_hopeless():
+            raise HopelessError(self._untold[0][0].failure)
+        self._tell()
 
-    def count(self, ended: Ended) -> None:
+    def end(self, ended: Ended, on_end: Callable[[Ended], None]) -> None:
         """One more run is over, or could not even become a task."""
         self._done += 1
-        self._has_started |= not ended.is_mistake
-        self._mistakes += [ended.failure] if ended.failure and ended.is_mistake else []
+        self._untold.append((ended, on_end))
+        if self._has_started or not ended.is_mistake:
+            self._tell()
+
+    def _tell(self) -> None:
+        self._has_started = True
+        while self._untold:
+            ended, on_end = self._untold.pop(0)
+            on_end(ended)
+
+    def _is_hopeless(self) -> bool:
+        """Where an earlier process got further, only if several runs met the very same mistake."""
+        failures = [ended.failure for ended, _ in self._untold]
+        is_shared = len(failures) > 1 and len(set(failures)) == 1
+        return is_shared if self._is_continued else bool(failures)
 
     def _busy(self) -> list[_Trainee]:
         return [trainee for trainee in self._trainees if trainee.task]
@@ -185,7 +204,7 @@ class SideBySide:
         if time.perf_counter() >= self._deadline:
             for trainee in self._busy():
                 trainee.stop("time_limit")
-        elif self._has_started or len(self._mistakes) < _MISTAKES_TO_GIVE_UP:
+        elif len(self._untold) < _MISTAKES_TO_GIVE_UP or not self._is_hopeless():
             while len(self._busy()) < self._at_once and (task := next(tasks, None)):
                 self._start(task)
         return bool(self._busy())
@@ -201,6 +220,7 @@ class SideBySide:
         match news:
             case Progress():
                 trainee.progress = news
+                self._tell()
             case Notice(text):
                 logger.warning("%s: %s", task.name, text)
             case Evaluated() if reason := task.reason_to_stop(news):
@@ -210,9 +230,8 @@ class SideBySide:
                 if not self._may_reuse or trainee.line.closed:
                     trainee.close()
                     self._trainees.remove(trainee)
-                self._has_started |= RunFolder(task.out).config.exists()
-                self.count(news)
-                task.on_end(news)
+                self._has_started |= trainee.has_made_folder(task)
+                self.end(news, task.on_end)
 
     def _close(self) -> None:
         """All are told before any is waited for, so that they save side by side."""

@@ -77,8 +77,7 @@ class _Search:
             try:
                 job = self._job_of(trial)
             except UsageError as error:  # Values that are each allowed may not go together.
-                trainer.count(mistake := Ended(str(error), is_mistake=True))
-                self._on_end(trial, mistake)
+                trainer.end(Ended(str(error), is_mistake=True), partial(self._on_end, trial))
                 continue
             yield Task(
                 name=f"trial {trial.number}",

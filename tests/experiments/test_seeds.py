@@ -92,10 +92,16 @@ def test_a_script_runs_once_and_a_dead_seed_spares_the_rest(tmp_path):
     assert "Seed 1 failed" in result.stderr
 
 
-def test_the_time_limit_is_for_the_whole_group(cli, monkeypatch):
+def test_the_time_limit_is_for_the_whole_group_and_so_is_a_mistake_in_resuming(
+    cli, tmp_path, monkeypatch
+):
     monkeypatch.setattr("fastrl.experiments.side_by_side.usable_cores", lambda: 1)
     output = cli("train", "a2c", ENV, *FLAGS, "--steps", 1e9, "--seeds", 0, 1, "--time-limit", 2)
     assert output.endswith("at the time limit\n  seed 1  had no turn within the time limit\n")
+    [group] = tmp_path.glob("runs/*")
+    output = cli("resume", group, "--device", "cuda:9999", "--time-limit", "none", code=2)
+    assert len(output.partition("fastrl: ")[2].splitlines()) == 1
+    assert "failed" not in output
 
 
 def test_a_mistake_that_all_seeds_share_leaves_nothing(cli, tmp_path, monkeypatch):

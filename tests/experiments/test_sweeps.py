@@ -103,6 +103,12 @@ def test_poor_trials_are_pruned_and_diverged_ones_passed_over(cli, tmp_path, mon
     summaries = [json.loads(path.read_text()) for path in tmp_path.glob("out/*/summary.json")]
     assert any(each["stopped_by"] == "pruning" and each["steps"] < 1000 for each in summaries)
 
+    more = ["sweep", "s.toml", "--env", "py:flat_env:Flat", "--out", "out", "--trials", 100]
+    assert "The time limit has passed" in cli(*more, "--time-limit", 1e-9)
+    (tmp_path / "flat_env.py").unlink()  # That is no fault of the trials that are still to come.
+    assert cli(*more, code=2).count("No module named") == 1
+    assert query(tmp_path / "out", "select count(*) from trials where state != 'RUNNING'") == [12]
+
 
 @pytest.mark.parametrize(("number", "is_outside"), [(errno.ENOSPC, True), (errno.ENOTDIR, False)])
 def test_a_full_disk_is_not_held_against_a_trial_that_cannot_make_its_folder(number, is_outside):
