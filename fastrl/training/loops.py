@@ -18,9 +18,11 @@ from fastrl.collect.stopwatch import Activity, Stopwatch
 from fastrl.collect.transitions import TransitionCollector
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
+from fastrl.datasets.loading import read_dataset
 from fastrl.envs import Envs, Episode
 from fastrl.nets.policy import Policy
 from fastrl.training.environments import Evaluator, open_training_envs
+from fastrl.training.filling import standardize_by
 from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate, Loop
 from fastrl.training.replay import make_feeder
@@ -138,9 +140,12 @@ class OffPolicyLoop(EnvLoop):
         super().__init__(job, closing)
         assert isinstance(job.recipe.config, OffPolicyConfig)
         self._config = config = job.recipe.config
-        self._replay = replay = make_feeder(config, self.own_envs, job.goal_reward, self.place)
-        self.buffer = replay.buffer
+        prefill = None if config.prefill is None else read_dataset(config.prefill, self.spec)
+        replay = make_feeder(config, self.own_envs, job.goal_reward, self.place, prefill)
+        self._replay, self.buffer = replay, replay.buffer
         self.learner = self.make_learner(replay.transitions, replay.around)
+        if prefill is not None:
+            standardize_by(self.learner.policy, prefill)
         in_turns = partial(TransitionCollector, config=config)
         self.begin_collecting(closing, in_turns, AsyncTransitionCollector)
         self._lap = self.stopwatch.lap

@@ -14,7 +14,6 @@ from fastrl.collect.transitions import shaped_reward
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.cuda.placement import OnDevice, Placement
 from fastrl.datasets.dataset import Dataset
-from fastrl.datasets.loading import read_dataset
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
 from fastrl.spec import GOAL_KEYS, Array, EnvSpec
@@ -42,11 +41,9 @@ def make_feeder(
     envs: Task,
     goal_reward: GoalReward | None,
     place: Placement,
-    dataset: Dataset | None = None,
+    dataset: Dataset | None,
 ) -> Feeder:
-    """Its buffer starts out with `dataset`, or with the config's `prefill`."""
-    if config.prefill is not None:
-        dataset = read_dataset(config.prefill, envs.spec)
+    """Its buffer starts out with `dataset`."""
     stored = 0 if dataset is None else len(dataset)
     if stored > config.buffer_size:
         raise UsageError(

@@ -130,6 +130,12 @@ def test_prefill_teaches_what_the_runs_own_few_steps_cannot(train, tmp_path):
         train("dqn", Match, prefill=dataset, buffer_size=20)
 
 
+def test_the_normaliser_of_a_prefilled_run_has_seen_the_dataset(train, tmp_path):
+    dataset = write_npz(tmp_path / "d.npz", observations=np.full((7, 4), 60), actions=[0] * 7)
+    run = train("dqn", "CartPole-v1", prefill=dataset, steps=1, normalize_obs=True)
+    assert run.policy.inputs.normalizer.mean.tolist() == pytest.approx([50] * 4, abs=0.1)
+
+
 def test_a_prefilled_run_resumes_exactly(train, tmp_path):
     settings = QUICK | {"steps": 40, "learning_starts": 0, "log_every": 4, "num_envs": 2}
     start = partial(train, "dqn", Drift, prefill=played(tmp_path / "d", Drift(), 3), **settings)
