@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from fastrl.distributed.collectives import is_follower
 from fastrl.experiments import trainee
 from fastrl.experiments.side_by_side import Show
 from fastrl.training.run import Callback, Run
@@ -147,7 +148,7 @@ def _bar() -> Iterator[Progress]:
         console=console,
         transient=True,
         refresh_per_second=4,
-        disable=not console.is_interactive,
+        disable=not console.is_interactive or is_follower(),  # Ranks share one terminal.
     )
     notices, logger = _Notices(console), logging.getLogger("fastrl")
     logger.addHandler(notices)

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,11 +14,15 @@ from torch import Tensor
 
 from fastrl.errors import TrainingError
 
-_PATIENCE = timedelta(days=1)  # The others wait while rank 0 evaluates. A death shows at once.
+_PATIENCE = timedelta(days=1)  # The others wait while rank 0 evaluates. An exit shows at once.
 
 
 def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+
+
+def is_follower() -> bool:
+    return launched_ranks() > 1 and os.environ["RANK"] != "0"
 
 
 def ranks_on_this_machine() -> int:
@@ -25,15 +30,36 @@ def ranks_on_this_machine() -> int:
 
 
 def join() -> None:
-    """The group serves any later run too: torchrun's store would mix up a second with the first."""
+    """The group serves any later run too."""
     if dist.is_initialized():
         return
     has_own_gpu = ranks_on_this_machine() <= torch.cuda.device_count()
     if has_own_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # NCCL refuses ranks that share a GPU; gloo takes their tensors through the host.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo", timeout=_PATIENCE)
+    backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=_PATIENCE))
+    store = dist.PrefixStore(_agree_on_new_name(store, rank, ranks), store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_PATIENCE)
     atexit.register(leave)
+
+
+def _agree_on_new_name(store: dist.Store, rank: int, ranks: int) -> str:
+    """Torchrun's store outlasts a restart, after which ranks would read dead ones' addresses.
+
+    Its count of restarts will not do, as machines differ in that. So each rank queues a question
+    that was never asked before, and queues rank 0's answer as its receipt.
+    """
+    own, queue = uuid.uuid4().hex, "fastrl/joining"
+    if rank:
+        store.queue_push(queue, own)
+        name = store.get(own).decode()
+        store.queue_push(queue, name)
+        return name
+    for _ in range(ranks - 1):
+        while (question := store.queue_pop(queue).decode()) != own:
+            store.set(question, own)
+    return own
 
 
 def leave() -> None:

@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +41,17 @@ def uneven_env():
     return Sampler(gymnasium.spaces.Box(-3, 5, (2,)))
 
 
+def join_again(rank):
+    """As after a restart, the store holds old addresses, and each rank in turn is late."""
+    from fastrl.distributed import collectives
+
+    for late in "01":
+        collectives.leave()
+        time.sleep(0.3 * (rank == late))
+        collectives.join()
+        assert collectives.objects_from_each(rank) == ["0", "1"]
+
+
 def be_a_rank(folder):
     from learners import weights_of
     from ray_nodes import assert_on_loopback, family_of
@@ -67,6 +79,7 @@ def be_a_rank(folder):
     train = partial(fastrl.train, "ppo", uneven_env, out="run", resume=True)
     runs = [train(**SETTINGS)]
     unbroken = len(updates)
+    join_again(rank)
     runs += [train(**SETTINGS | {"steps": 150}) for _ in range(2)]
     ends = [(run.steps, run.gradient_steps, weights_of(run.policy).tolist()) for run in runs]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps((updates, unbroken, ends)))
