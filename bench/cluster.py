@@ -18,7 +18,7 @@ ENV = "HalfCheetah-v4"
 # A worker sends 4,096 steps at a time for PPO and 512 for SAC, which updates once in 16 steps.
 WORKLOADS: dict[str, dict[str, Any]] = {
     "ppo": {"num_envs": 64, "horizon": 64, "minibatch_size": 512, "epochs": 5},
-    "sac": {"num_envs": 16, "train_every": 16, "random_steps": 0},
+    "sac": {"num_envs": 16, "train_every": 16, "learning_starts": 0},
 }
 SHARED = {"threads": 1, "env_threads": 1, "normalize_obs": True, "steps": 10**9, "device": "cpu"}
 
