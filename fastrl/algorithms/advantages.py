@@ -53,6 +53,17 @@ class Samples:
         return torch.where(self.valid.sum() > 1, scaled, self.advantage)
 
 
+def discounted_sums(
+    reward: Array, ended: Array, open_sums: Array, gamma: float
+) -> tuple[Array, Array]:
+    """Of each episode's rewards so far, and the next `open_sums`. [T, N] twice, [N] -> both."""
+    sums = np.empty_like(reward)
+    for time, keep in enumerate(np.float32(gamma) * ~ended):
+        sums[time] = open_sums + reward[time]
+        open_sums = sums[time] * keep
+    return sums, open_sums
+
+
 class RewardScaler:
     """Divides rewards by the running deviation of the discounted sum of those before."""
 
@@ -66,12 +77,13 @@ class RewardScaler:
 
     def __call__(self, reward: Array, ended: Array, valid: Array) -> Array:
         """[T, N] each."""
-        sums = np.empty_like(reward)
-        for time, keep in enumerate(np.float32(self._gamma) * ~ended):
-            sums[time] = self._open_sums + reward[time]
-            self._open_sums = sums[time] * keep
+        sums, self._open_sums = discounted_sums(reward, ended, self._open_sums, self._gamma)
         self._normalizer.update(sums.reshape(-1, 1), valid.ravel())
         return (reward * self._normalizer.scale.numpy()).clip(-LIMIT, LIMIT)
+
+    def continue_from(self, open_sums: Array) -> None:
+        """For a rollout whose columns are other environments than the last one's."""
+        self._open_sums = open_sums
 
 
 class AdvantageEstimator:

@@ -1,7 +1,8 @@
 """Settings that spread a run's environments over Ray workers."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from fastrl.config.base import RunConfig
@@ -33,6 +34,14 @@ class ClusterConfig(RunConfig):
     eval_workers: int = setting(
         0, "Ray workers that share out eval_episodes; 0 plays them here.", low=0, high=MAX_WORKERS
     )
+
+    workers_share_envs: ClassVar[bool] = True
+
+    @classmethod
+    def usual_num_envs(cls, settings: dict[str, Any]) -> int:
+        """Where the user gives none: the preset's or the default, rounded up to equal shares."""
+        shares = (cls.workers_share_envs and settings.get("workers", cls.workers)) or 1
+        return math.ceil(settings.get("num_envs", cls.num_envs) / shares) * shares
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,7 @@
 """Settings of learning across tasks."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fastrl.config.base import MAX_EPISODES
 from fastrl.config.cluster import MAX_WORKERS, ClusterConfig
@@ -52,6 +52,8 @@ class MAMLConfig(TrustRegionConfig, ClusterConfig):
     )
 
     lr: float = 1e-3
+
+    workers_share_envs: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

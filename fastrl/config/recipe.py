@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from fastrl.config.base import RunConfig
+from fastrl.config.cluster import ClusterConfig
 from fastrl.config.registry import Algorithm, find_algorithm
 from fastrl.config.settings import NONE, OTHER_NAMES, settings_of
 from fastrl.errors import UsageError, unknown_name
@@ -130,6 +131,8 @@ def layer_config(
             f"{file.path} could not hold the env option {', '.join(missing)}; "
             "give it again with --env-option or env_option="
         )
+    if issubclass(config_type, ClusterConfig) and "num_envs" not in {*file.settings, *keywords}:
+        values["num_envs"] = config_type.usual_num_envs(values)
     return config_type(**values)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fastrl.algorithms.advantages import RewardScaler
 from fastrl.algorithms.learner import Learner
 from fastrl.buffers import ReplayBuffer
 from fastrl.buffers.rollout import RolloutBuffer
@@ -18,9 +19,8 @@ from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.distributed.fleet import Arrival, Fleet, Request
 from fastrl.distributed.samplers import RolloutPart, TransitionPart
-from fastrl.distributed.sharing import Tally, Weights
+from fastrl.distributed.sharing import Tally, Weights, parts_of
 from fastrl.nets.policy import Policy
-from fastrl.runs.state import slots_of
 from fastrl.spec import Array, Observations
 from fastrl.training.seeds import Stream, seed_of_process
 
@@ -73,7 +73,7 @@ class RolloutsFromWorkers(FromWorkers):
     ) -> None:
         super().__init__(fleet, learner, first_step)
         self._config = config
-        self._open_sums = [slot for slot in slots_of(learner) if slot.name.endswith(".open_sums")]
+        self._scalers = parts_of(learner, RewardScaler)
 
     def collect(self, out: RolloutBuffer) -> Observations:
         parts = self._stream() if self._config.collect == "async" else self._gather()
@@ -83,8 +83,8 @@ class RolloutsFromWorkers(FromWorkers):
         for name in parts[0].fields:
             np.concatenate([part.fields[name] for part in parts], 1, out=out[name])
         out.mark_full()
-        for slot in self._open_sums:  # A column need not go on from where it ended last time.
-            setattr(slot.owner, slot.attribute, np.concatenate([part.open_sums for part in parts]))
+        for scaler in self._scalers:
+            scaler.continue_from(np.concatenate([part.open_sums for part in parts]))
         last_obs = {key: np.concatenate([p.last_obs[key] for p in parts]) for key in out["obs"]}
         self.stopwatch.lap("buffer")
         return last_obs

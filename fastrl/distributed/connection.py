@@ -36,6 +36,11 @@ class Connection:
     def is_alive(self) -> bool:
         return self._missed < _MOST_MISSED_CHECKS
 
+    def wait(self, references: list[Any], count: int, seconds: float) -> list[Any]:
+        """The first `count` that are ready, or fewer once the time is up."""
+        with _holding_signals():
+            return self.ray.wait(references, num_returns=count, timeout=seconds)[0]
+
     def check(self) -> None:
         """Cheap enough to call often. Ray itself would wait a minute, and then end the process."""
         if time.monotonic() < self._next_check:
@@ -65,7 +70,7 @@ def connected(address: str | None, cpus: int) -> Iterator[Connection]:
     ray = require("ray")
     with ExitStack() as ending:
         if not ray.is_initialized():
-            ending.callback(ray.shutdown, wait_for_processes=True)
+            ending.callback(_leave, ray)
             with _keeping_sigterm():
                 _join(ray, address) if address else _start(ray, cpus)
         elif address not in (None, joined := ray.get_runtime_context().gcs_address):
@@ -116,6 +121,11 @@ def _init(ray: Any, address: str, **options: Any) -> None:
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
 
 
+def _leave(ray: Any) -> None:
+    with _keeping_sigterm():
+        ray.shutdown(wait_for_processes=True)
+
+
 def _why_unreachable(address: str) -> str | None:
     """Ray's own attempts to connect take minutes to give up."""
     try:
@@ -131,10 +141,27 @@ def _why_unreachable(address: str) -> str | None:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray's handler would exit without letting the run be saved."""
+    """Ray sets a handler that exits without saving the run, and leaves none when it ends."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _holding_signals() -> Iterator[None]:
+    """Ray calls Python's handlers while it waits, and swallows most of what they raise."""
+    handlers, held = {}, []
+    try:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                if callable(signal.getsignal(number)):
+                    handlers[number] = signal.signal(number, lambda came, _: held.append(came))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for came in held:
+            signal.raise_signal(came)

@@ -135,7 +135,7 @@ class Fleet:
     def _end(self, leaving: list[_Worker]) -> None:
         closed = [worker.actor.close.remote() for worker in leaving if worker.has_started]
         if closed:  # A simulator may hold something that outlasts its process.
-            self.ray.wait(closed, num_returns=len(closed), timeout=_CLOSING_SECONDS)
+            self._connection.wait(closed, len(closed), _CLOSING_SECONDS)
         if self._connection.is_alive:
             for worker in leaving:
                 self.ray.kill(worker.actor)
@@ -159,7 +159,7 @@ class Fleet:
         self._connection.check()
         busy = sorted((w for w in self._workers if w.tasks), key=lambda w: w.tasks[0].number)
         awaited = {worker.tasks[0].reference: worker for worker in busy}
-        ready, _ = ray.wait(list(awaited), timeout=_WAKING_SECONDS)
+        ready = self._connection.wait(list(awaited), 1, _WAKING_SECONDS)
         if not ready:
             return None
         worker = awaited[ready[0]]
@@ -168,7 +168,7 @@ class Fleet:
             result = ray.get(task.reference)
         except ray.exceptions.RayTaskError as error:
             if not isinstance(error.cause, ray.exceptions.RayError):
-                raise _failure(worker.index, error) from error.cause
+                raise error.cause from None
             self._replace(worker, error)
         except ray.exceptions.RayError as error:
             self._replace(worker, error)
@@ -195,11 +195,3 @@ class Fleet:
     def _room_for(self, cpus: int) -> int:
         nodes = [node["Resources"].get("CPU", 0) for node in self.ray.nodes() if node["Alive"]]
         return int(sum(offered // cpus for offered in nodes))
-
-
-def _failure(index: int, error: Any) -> Exception:
-    """Our own errors keep their kind, and any other brings the worker's traceback."""
-    for kind in UsageError, TrainingError, FloatingPointError:
-        if isinstance(error.cause, kind):
-            return kind(f"worker {index}: {error.cause}")
-    return TrainingError(f"worker {index} failed:\n{error.traceback_str}")

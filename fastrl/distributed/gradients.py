@@ -15,6 +15,7 @@ from fastrl.distributed.collectors import FromWorkers
 from fastrl.distributed.fleet import Fleet
 from fastrl.distributed.loops import OnWorkers
 from fastrl.distributed.sharing import Report, Weights, changed, normalizers_of, report_of
+from fastrl.nets.normalizer import Normalizer
 from fastrl.spec import Array
 from fastrl.training.loops import OnPolicyLoop
 
@@ -22,6 +23,7 @@ from fastrl.training.loops import OnPolicyLoop
 class GradientPart(NamedTuple):
     gradient: Gradient
     moments: list[tuple[int, Array]]  # What each normaliser, by its index, has newly seen.
+    buffers: Array
     report: Report
 
 
@@ -29,6 +31,12 @@ def _shared_tensors(learner: Any) -> Sequence[Tensor]:
     own = set(learner.network.modules())
     apart = [each for each in normalizers_of(learner) if each not in own]
     return [tensor for module in (learner.network, *apart) for tensor in tensors_of(module)]
+
+
+def _buffers_of(learner: Any) -> Weights:
+    """Such as batch norm's, which move where gradients are worked out. The latest hold."""
+    modules = (each for each in learner.network.modules() if not isinstance(each, Normalizer))
+    return Weights([tensor for module in modules for tensor in module.buffers(recurse=False)])
 
 
 class GradientSampler:
@@ -39,6 +47,7 @@ class GradientSampler:
         self._learner: Any = self._loop.learner
         self._first_env = given.share.start
         self._weights = Weights(_shared_tensors(self._learner))
+        self._buffers = _buffers_of(self._learner)
         self._unsent: list[tuple[int, Array]] = []
         for index, normalizer in enumerate(normalizers_of(self._learner)):
             normalizer.exchange = partial(self._note, index)
@@ -49,7 +58,7 @@ class GradientSampler:
         loop.advance()
         moments, self._unsent = self._unsent, []
         report = report_of(loop.own_envs, loop.env_steps - steps, self._first_env)
-        return GradientPart(self._learner.pop_gradient(), moments, report)
+        return GradientPart(self._learner.pop_gradient(), moments, self._buffers.packed(), report)
 
     def _note(self, index: int, moments: Tensor) -> list[Tensor]:
         self._unsent.append((index, moments.numpy()))
@@ -60,6 +69,7 @@ class _Gradients(FromWorkers):
     def __init__(self, fleet: Fleet, learner: A3C, first_step: int) -> None:
         super().__init__(fleet, learner, first_step, _shared_tensors(learner))
         self._normalizers = normalizers_of(learner)
+        self._buffers = _buffers_of(learner)
 
     def receive(self) -> Gradient:
         """First gives the weights to every idle worker, such as the one that was heard last."""
@@ -69,6 +79,7 @@ class _Gradients(FromWorkers):
         part: GradientPart = self._count(arrival)
         for index, moments in part.moments:
             self._normalizers[index].merge(torch.tensor(moments))
+        self._buffers.load(part.buffers)
         return part.gradient
 
 

@@ -2,11 +2,12 @@
 
 import pickle
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
-from fastrl.errors import UsageError
+from fastrl.errors import TrainingError, UsageError
 from fastrl.version import __version__
 
 # Does a worker's tasks. It is made from the worker's index, how often that worker has been
@@ -21,17 +22,31 @@ class Host:
         if version != __version__:
             raise UsageError(f"a node has fastrl {__version__}, and the learner has {version}")
         sys.path += [path for path in paths if path not in sys.path]
-        self._closing = ExitStack()
-        try:
-            make_role = pickle.loads(make)
-        except ImportError as error:
-            raise UsageError(
-                f"a worker cannot import your code ({error}); install it on every node"
-            ) from error
-        self._role: Role = make_role(index, restarts, self._closing)
+        self._index, self._closing = index, ExitStack()
+        with self._reporting():
+            self._role = _unpickled(make)(index, restarts, self._closing)
 
     def work(self, *request: Any) -> Any:
-        return self._role(*request)
+        with self._reporting():
+            return self._role(*request)
 
     def close(self) -> None:
         self._closing.close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Only our own kinds of error travel. One that Ray cannot pickle would pass for a death."""
+        try:
+            yield
+        except Exception as error:
+            for kind in UsageError, TrainingError, FloatingPointError:
+                if isinstance(error, kind):
+                    raise kind(f"worker {self._index}: {error}") from None
+            raise TrainingError(f"worker {self._index} failed:\n{traceback.format_exc()}") from None
+
+
+def _unpickled(make: bytes) -> MakeRole:
+    try:
+        return pickle.loads(make)
+    except ImportError as error:
+        raise UsageError(f"cannot import your code ({error}); install it on every node") from error

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastrl.algorithms.advantages import discounted_sums
 from fastrl.algorithms.learner import empty_rollout
 from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.host_copy import tensors_of
 from fastrl.collect.rollouts import RolloutCollector
 from fastrl.collect.transitions import TransitionCollector
 from fastrl.distributed.briefing import Assignment
-from fastrl.distributed.sharing import Report, Weights, changed, report_of, unread_of
+from fastrl.distributed.sharing import Report, Weights, changed, report_of
 from fastrl.envs import Step
 from fastrl.spec import Array, Observations
 from fastrl.training.environments import Evaluator, open_training_envs
@@ -54,9 +55,8 @@ class RolloutSampler(_Sampler):
         rollout, config, steps = self._rollout, self._given.config, self._envs.steps
         last_obs, open_sums = self._collector.collect(rollout), self._open_sums
         if getattr(config, "normalize_reward", False):
-            kept = np.float32(config.gamma) * ~(rollout["terminated"] | rollout["truncated"])
-            for reward, keep in zip(rollout["reward"], kept, strict=True):
-                self._open_sums = (self._open_sums + reward) * keep
+            ended = rollout["terminated"] | rollout["truncated"]
+            _, self._open_sums = discounted_sums(rollout["reward"], ended, open_sums, config.gamma)
         fields = {name: rollout[name] for name in ROLLOUT_FIELDS}
         return RolloutPart(rollout["obs"], fields, last_obs, open_sums, self._report(steps))
 
@@ -78,7 +78,6 @@ class TransitionSampler(_Sampler):
         super().__init__(given, closing)
         self._collector: TransitionCollector | None = None
         self._added: list[dict[str, Any]] = []
-        self._episodes = 0
 
     def add(self, **step: Any) -> None:
         self._added.append(step)
@@ -94,15 +93,13 @@ class TransitionSampler(_Sampler):
             self._collector = TransitionCollector(
                 envs, given.policy, config, self._rng, given.share
             )
-            self._episodes = earlier_episodes
+            envs.episodes = earlier_episodes
         self._collector.env_steps = run_steps
         for _ in range(given.config.sync_every):
             self._collector.collect(self)  # type: ignore[arg-type]
-            if limit and self._episodes + len(unread_of(envs)["episodes"]) >= limit:
+            if limit and envs.episodes >= limit:
                 break
-        report = self._report(run_steps)
-        self._episodes += len(report.episodes)
-        return self._pop_part(is_first, report)
+        return self._pop_part(is_first, self._report(run_steps))
 
     def _pop_part(self, is_first: bool, report: Report) -> TransitionPart:
         steps, self._added = self._added, []

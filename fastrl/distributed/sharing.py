@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastrl.envs import Envs, Episode
+from fastrl.envs.episodes import Totals, add_total, means_of
 from fastrl.nets.normalizer import Normalizer
-from fastrl.runs.state import gather, slots_of
+from fastrl.runs.state import slots_of
 from fastrl.spec import Array
 from fastrl.training.job import Job
 
 _LARGEST_INLINE_BYTES = 100_000  # Ray stores a larger argument anew for each call.
+
+_Part = TypeVar("_Part")
 
 
 def changed(job: Job, *, learner: type | None = None, **settings: Any) -> Job:
@@ -24,10 +27,14 @@ def changed(job: Job, *, learner: type | None = None, **settings: Any) -> Job:
     return replace(job, recipe=replace(recipe, algorithm=algorithm, config=config))
 
 
+def parts_of(learner: object, kind: type[_Part]) -> list[_Part]:
+    """All of this kind that its checkpoints hold, in an order that every process shares."""
+    owners = {id(slot.owner): slot.owner for slot in slots_of(learner)}
+    return [owner for owner in owners.values() if isinstance(owner, kind)]
+
+
 def normalizers_of(learner: object) -> list[Normalizer]:
-    """All that it keeps, in an order that is the same in every process."""
-    modules = (slot.owner for slot in slots_of(learner) if isinstance(slot.owner, nn.Module))
-    parts = (part for module in dict.fromkeys(modules) for part in module.modules())
+    parts = (part for module in parts_of(learner, nn.Module) for part in module.modules())
     return [part for part in dict.fromkeys(parts) if isinstance(part, Normalizer)]
 
 
@@ -44,7 +51,8 @@ class Weights:
         self._views = [_bytes_of(tensor) for tensor in tensors] if is_shared else None
 
     def packed(self) -> Array:
-        return np.concatenate(self._views or [_bytes_of(tensor) for tensor in self._tensors])
+        pieces = self._views or [_bytes_of(tensor) for tensor in self._tensors]
+        return np.concatenate(pieces) if pieces else np.zeros(0, np.uint8)
 
     def for_ray(self, ray: Any) -> Any:
         """An argument for any number of tasks, which each get `packed()`."""
@@ -66,18 +74,12 @@ class Report(NamedTuple):
 
     steps: int
     episodes: list[tuple[Any, ...]]  # With the run's numbers for envs. Plain tuples pickle faster.
-    info: dict[str, tuple[float, int]]  # Totals and counts.
-
-
-def unread_of(envs: Envs) -> dict[str, Any]:
-    return gather(envs).values["log.unread"]
+    info: Totals
 
 
 def report_of(envs: Envs, steps: int, first_env: int) -> Report:
-    unread = unread_of(envs)
-    envs.pop_info()
     episodes = [(first_env + env, *rest) for env, *rest in envs.pop_episodes()]
-    return Report(steps, episodes, unread["info"])
+    return Report(steps, episodes, envs.pop_info_totals())
 
 
 class Tally:
@@ -86,14 +88,13 @@ class Tally:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self._episodes: list[Episode] = []
-        self._info: dict[str, tuple[float, int]] = {}
+        self._info: Totals = {}
 
     def add(self, report: Report) -> None:
         self.steps += report.steps
         self._episodes += map(Episode._make, report.episodes)
-        for key, (more, times) in report.info.items():
-            total, count = self._info.get(key, (0.0, 0))
-            self._info[key] = total + more, count + times
+        for key, (total, count) in report.info.items():
+            add_total(self._info, key, total, count)
 
     def pop_episodes(self) -> list[Episode]:
         episodes, self._episodes = self._episodes, []
@@ -101,4 +102,4 @@ class Tally:
 
     def pop_metrics(self) -> dict[str, float]:
         info, self._info = self._info, {}
-        return {f"info/{key}": total / count for key, (total, count) in info.items() if count}
+        return {f"info/{key}": mean for key, mean in means_of(info).items()}

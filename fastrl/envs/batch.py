@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl import _core
 from fastrl.envs.actions import BoxConverter, DiscreteConverter
-from fastrl.envs.episodes import Episode, EpisodeLog
+from fastrl.envs.episodes import Episode, EpisodeLog, Totals, means_of
 from fastrl.envs.history import History
 from fastrl.envs.simulator import GoalReward, Outcome, Simulator
 from fastrl.envs.workers import WorkerGroups
@@ -64,6 +64,7 @@ class Envs:
         self.spec = simulator.spec
         self.episode_limit = simulator.episode_limit
         self.steps = 0  # Real transitions over all environments.
+        self.episodes = 0  # Likewise, those that have finished.
         self.blank_action = simulator.blank_action
         self.latest_obs: Observations = {}  # From the last `reset` or `recv`.
         self.watchers: list[Watcher] = []
@@ -157,6 +158,7 @@ class Envs:
             self._in_flight -= len(ids)
         valid, num_valid, num_finished = self._log.record(outcome)
         self.steps += num_valid
+        self.episodes += num_finished
         self._check_finite(obs, envs)
         if MASK_KEY in obs:
             self._check_masks(obs[MASK_KEY], envs, ended=terminated | truncated)
@@ -182,7 +184,11 @@ class Envs:
 
     def pop_info(self) -> dict[str, float]:
         """The mean of each chosen `info` value over the steps that gave it since the last call."""
-        return self._log.pop_info()
+        return means_of(self.pop_info_totals())
+
+    def pop_info_totals(self) -> Totals:
+        """As `pop_info`, in a form that adds up over processes."""
+        return self._log.pop_info_totals()
 
     def goal_reward(self) -> GoalReward | None:
         """What reaching `achieved` pays when `desired` is the goal, if that is known."""

@@ -2,13 +2,24 @@
 
 import math
 import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fastrl import _core
 from fastrl.envs.simulator import Outcome
 from fastrl.spec import Array
+
+Totals: TypeAlias = dict[str, tuple[float, int]]  # For each key, a sum and its number of terms.
+
+
+def add_total(totals: Totals, key: str, total: float, count: int) -> None:
+    total_before, count_before = totals.get(key, (0.0, 0))
+    totals[key] = total_before + total, count_before + count
+
+
+def means_of(totals: Totals) -> dict[str, float]:
+    return {key: total / count for key, (total, count) in totals.items() if count}
 
 
 class Episode(NamedTuple):
@@ -26,7 +37,7 @@ class EpisodeLog:
     def __init__(self, num_envs: int) -> None:
         self._tracker = _core.EpisodeTracker(num_envs)
         self._episodes: list[Episode] = []
-        self._info_totals: dict[str, tuple[float, int]] = {}
+        self._info_totals: Totals = {}
         self._success = np.full(num_envs, math.nan)
         self._lock = threading.Lock()
 
@@ -52,10 +63,10 @@ class EpisodeLog:
             episodes, self._episodes = self._episodes, []
         return episodes
 
-    def pop_info(self) -> dict[str, float]:
+    def pop_info_totals(self) -> Totals:
         with self._lock:
             totals, self._info_totals = self._info_totals, {}
-        return {key: total / count for key, (total, count) in totals.items() if count}
+        return totals
 
     @property
     def unread(self) -> dict[str, Any]:
@@ -75,8 +86,7 @@ class EpisodeLog:
         for key, values in info.items():
             given = values[valid]
             given = given[~np.isnan(given)]
-            total, count = self._info_totals.get(key, (0.0, 0))
-            self._info_totals[key] = (total + float(given.sum(dtype=float)), count + given.size)
+            add_total(self._info_totals, key, float(given.sum(dtype=float)), given.size)
 
     def _collect_episodes(self) -> None:
         for env, score, length in self._tracker.pop_finished():

@@ -1,18 +1,20 @@
 import secrets
 import tempfile
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 from inline_ray import InlineRay
 from ray_nodes import Cluster
+
+from fastrl.distributed.connection import Connection
 
 
 @pytest.fixture
 def ray(monkeypatch):
     """Workers run inside this process."""
     inline = InlineRay()
-    connection = SimpleNamespace(ray=inline, is_alive=True, check=lambda: None)
+    connection = Connection(inline)
+    connection.check = lambda: None
     monkeypatch.setattr("fastrl.distributed.briefing.connected", lambda *_: nullcontext(connection))
     return inline
 
@@ -23,6 +25,8 @@ def private_ray():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        patch.setenv("RAY_memory_monitor_refresh_ms", "0")  # Or other tests' memory kills workers.
+        patch.setenv("RAY_worker_niceness", "0")  # Or other tests leave workers next to no CPU.
         yield
 
 

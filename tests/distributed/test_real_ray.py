@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,26 +20,34 @@ from ray_nodes import (
 )
 
 import fastrl
-from fastrl.distributed.connection import Connection
+from fastrl.distributed.connection import Connection, connected
 from fastrl.errors import TrainingError, UsageError
 from fastrl.runs.folder import RunFolder
+from fastrl.training.signals import Interrupted
 
 SOLVED = 195  # At random: 22.
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """On a busy machine too, a run begins with all the workers that fit."""
+    monkeypatch.setattr("fastrl.distributed.fleet._STRAGGLER_SECONDS", 120)
 
 
 class Trial(fastrl.Callback):
     """Does `trouble` once, then ends the run when it has learned and all workers are running."""
 
     def __init__(self, trouble):
-        self.trouble, self.rows = trouble, []
+        self.trouble, self.rows, self.has_learned = trouble, [], False
 
     def on_log(self, run, metrics):
         self.rows.append(metrics)
+        self.has_learned |= metrics.get("eval/return", 0) >= SOLVED
         if len(self.rows) == 1:
             self.trouble()
         elif metrics["workers/running"] < run.config.workers:
             time.sleep(0.05)  # Leaves a core to the worker that is starting.
-        elif metrics.get("eval/return", 0) >= SOLVED:
+        elif self.has_learned:
             run.stop()
 
 
@@ -112,6 +121,27 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_learner(cluster, tmp_
     run = fastrl.resume(tmp_path, steps=steps, ray_address=cluster.address)
     assert run.steps >= steps
     assert run.gradient_steps == before["gradient_steps"] + 1
+
+
+def test_the_programs_signal_handler_works_while_ray_waits_and_after_it(cluster):
+    """That is how a run whose workers are stuck gets saved."""
+
+    def interrupt(*_):
+        raise Interrupted
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        with connected(cluster.address, cpus=0) as connection:
+            never = connection.ray.remote(num_cpus=2)(lambda: 0).remote()  # No node has room.
+            timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGTERM])
+            with pytest.raises(Interrupted):  # noqa: PT012
+                timer.start()
+                connection.wait([never], 1, seconds=1)
+                timer.join()
+        caught = Path("/proc/self/status").read_text().partition("SigCgt:")[2].split()[0]
+        assert int(caught, 16) >> (signal.SIGTERM - 1) & 1  # Python would not know of a change.
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def test_an_unreachable_cluster_is_refused_before_any_slow_step(train, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What workers deliver and what the learner makes of it, with the workers in this process."""
 
+import threading
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,6 +16,7 @@ from toy_envs import Faulty, Odometer, Scripted
 import fastrl
 from fastrl.algorithms.advantages import AdvantageEstimator
 from fastrl.config import A3CConfig, DQNConfig, PPOConfig, TD3Config
+from fastrl.config.recipe import layer_config
 from fastrl.distributed.sharing import normalizers_of
 from fastrl.errors import TrainingError, UsageError
 from fastrl.nets.normalizer import Normalizer, TensorNormalizer
@@ -154,14 +156,20 @@ def test_a3c_merges_the_statistics_of_all_workers(train, ray):
     assert_saw_all(learner, [each[:n] for each, n in zip(rollouts.values(), counts, strict=True)])
 
 
-@pytest.mark.parametrize("own_critic", [{}, {"critic_lr": 0.003}])
-def test_a3c_with_one_worker_is_a2c(train, ray, monkeypatch, own_critic):
+class GoalNorm(torch.nn.BatchNorm1d):
+    def forward(self, obs):
+        return super().forward(obs["achieved_goal"])
+
+
+@pytest.mark.parametrize("more", [{}, {"critic_lr": 0.003}, {"encoder": GoalNorm(2)}])
+def test_a3c_with_one_worker_is_a2c(train, ray, monkeypatch, more):
     monkeypatch.setattr("fastrl.distributed.briefing.seed_of_process", lambda seed, *_: seed)
-    settings = ON_POLICY | NORMALIZED | own_critic | {"gae_lambda": 0.9, "lr_schedule": "linear"}
+    settings = ON_POLICY | NORMALIZED | more | {"gae_lambda": 0.9, "lr_schedule": "linear"}
     split = train("a3c", Drift, **settings | {"workers": 1})
     whole = train("a2c", Drift, **settings | {"workers": 0})
     assert split.gradient_steps == whole.gradient_steps
-    assert_allclose(weights_of(split.policy), weights_of(whole.policy), atol=1e-6)
+    ours, theirs = split.policy.state_dict(), whole.policy.state_dict()
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", [Normalizer, TensorNormalizer])
@@ -265,6 +273,41 @@ def test_a_worker_that_always_dies_ends_the_run(train, ray):
 def test_an_error_in_a_workers_env_reaches_the_user(train, ray):
     with pytest.raises(TrainingError, match=r"(?s)worker \d.*the wheels came off"):
         train("ppo", partial(Faulty, "raise"), **ON_POLICY)
+
+
+class Jammed(torch.nn.Module):
+    def forward(self, rows):
+        if len(rows) == 3:  # A worker's environments.
+            raise RuntimeError("it jammed", threading.Lock())
+        return rows
+
+
+def test_an_error_that_cannot_be_pickled_is_not_taken_for_a_death(train, ray):
+    with pytest.raises(TrainingError, match=r"(?s)worker 0 failed.*in forward.*it jammed"):
+        train("ppo", Odometer, encoder=Jammed(), **ON_POLICY | {"num_envs": 6})
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "workers", "num_envs"),
+    [
+        ("sac", "Pendulum-v1", 0, 1),
+        ("sac", "Pendulum-v1", 2, 2),
+        ("ppo", "CartPole-v1", 4, 16),
+        ("ppo", "CartPole-v1", 3, 18),
+        ("maml", "Pendulum-v1", 2, 1),
+    ],
+)
+def test_any_number_of_workers_fits_unless_num_envs_is_given(algo, env, workers, num_envs):
+    assert layer_config(algo, env, keywords={"workers": workers}).num_envs == num_envs
+    with pytest.raises(UsageError, match="multiple of workers"):
+        layer_config("ppo", env, keywords={"workers": 3, "num_envs": 16})
+
+
+def test_a_batch_may_be_larger_than_the_replay(train, ray, buffers):
+    run = train("dqn", Odometer, **OFF_POLICY | {"buffer_size": 12, "sync_every": 20, "n_step": 2})
+    assert run.gradient_steps == run.config.updates_due(run.steps)
+    batch = next(iter(buffers)).sample(100)
+    assert (batch.obs["obs"][:, 0] == batch.next_obs["obs"][:, 0]).all()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,10 @@ class RayError(Exception):
 
 class RayTaskError(RayError):
     def __init__(self, cause):
-        self.cause, self.traceback_str = cause, repr(cause)
+        try:
+            self.cause = pickle.loads(pickle.dumps(cause))
+        except TypeError:
+            self.cause = RayError("the error cannot be pickled")
 
 
 class Actor:
@@ -54,6 +57,9 @@ class InlineRay:
         self.actors.append(Actor(host()))
         self.actors[-1].is_dead = self.is_deadly
         return self.actors[-1]
+
+    def get_runtime_context(self):
+        return SimpleNamespace(gcs_address=None)
 
     def nodes(self):
         return [{"Alive": True, "Resources": {"CPU": 64}}]
