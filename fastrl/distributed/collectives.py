@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from fastrl.errors import TrainingError
 
@@ -38,13 +40,13 @@ def join() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # NCCL refuses ranks that share a GPU; gloo takes their tensors through the host.
     backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=_PATIENCE))
-    store = dist.PrefixStore(_agree_on_new_name(store, rank, ranks), store)
+    store, rank, ranks = next(rendezvous("env://", timeout=_PATIENCE))
+    store = PrefixStore(_agree_on_new_name(store, rank, ranks), store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_PATIENCE)
     atexit.register(leave)
 
 
-def _agree_on_new_name(store: dist.Store, rank: int, ranks: int) -> str:
+def _agree_on_new_name(store: Store, rank: int, ranks: int) -> str:
     """Torchrun's store outlasts a restart, after which ranks would read dead ones' addresses.
 
     Its count of restarts will not do, as machines differ in that. So each rank queues a question
