@@ -1,15 +1,14 @@
 """The returns that the shipped presets reach. Finished runs are kept, so it can be restarted."""
 
-import argparse
 import json
 import re
 import shutil
 import statistics
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from measure import print_conditions, print_table
+from seeded import parsed
 
 import fastrl
 
@@ -68,19 +67,10 @@ def table_row(row: Row, summaries: list[dict[str, Any]]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="only rows that match this regex")
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    arguments = parser.parse_args()
-
-    print_conditions("torch", "envpool")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, seeds, settings = arguments.out, range(arguments.seeds), {}
-        if arguments.tiny:
-            folder, seeds = Path(scratch), range(1)
-            settings = {"steps": 100, "compile": "off", "eval_episodes": 1}
+    with parsed(__doc__, out="runs/learning", seeds=5) as arguments:
+        print_conditions("torch", "envpool")
+        folder, seeds = arguments.out, range(arguments.seeds)
+        settings = {"steps": 100, "compile": "off", "eval_episodes": 1} if arguments.tiny else {}
         rows = (
             table_row(row, [summary_of(row, seed, folder, **settings) for seed in seeds])
             for row in ROWS

@@ -1,12 +1,12 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl.algorithms.actor_critic import ActorCritic
 from fastrl.algorithms.advantages import AdvantageEstimator
 from fastrl.algorithms.learner import Saved, Setup, learning_rates, require_same_shape
+from fastrl.algorithms.minibatches import Minibatches
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import PPOConfig
 from fastrl.config.optimizer import scheduled
@@ -53,8 +53,6 @@ class PPO:
 
     def __init__(self, config: PPOConfig, setup: Setup, rollout: RolloutBuffer) -> None:
         self.config = config
-        self.rng = setup.rng
-        self.rollout = rollout
         place = setup.place
         self.network = ActorCritic(config, setup)
         self.policy = self.network.policy
@@ -68,14 +66,13 @@ class PPO:
         )
         names = "policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm"
         self.meter = Meter(*names, place=place)
-        self.rows = place.feed(np.zeros(config.rows_per_update, np.int64))
-        self._minibatch_rows = self.rows.tensor
+        self.minibatches = Minibatches(rollout, config.minibatch_size, setup)
         self.gradient_steps = 0
         self._compiled_step = setup.compile(self._gradient_step)
 
     def _gradient_step(self) -> None:
         config, knobs = self.config, self.knobs
-        batch = self.estimator.samples.take(self._minibatch_rows)
+        batch = self.estimator.samples.take(self.minibatches.rows)
         with training_mode(self.network):
             distribution, value = self.network(batch.obs)
         log_ratio = torch.where(
@@ -119,14 +116,9 @@ class PPO:
 
     def _epoch(self) -> int:
         """One pass over the rollout. Gives its number of steps."""
-        rows = self.rows
-        minibatches = self.rollout.minibatches(len(rows.array), self.rng)
-        for minibatch in minibatches:
-            rows.array[:] = minibatch
-            rows.send()
-            self._compiled_step()
-        self.gradient_steps += len(minibatches)
-        return len(minibatches)
+        steps = self.minibatches.run(self._compiled_step, epochs=1)
+        self.gradient_steps += steps
+        return steps
 
     def _kl_of_epoch(self) -> float:
         """Runs one, and waits for its mean KL."""

@@ -12,7 +12,7 @@ from fastrl.envs import EnvSource
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
 from fastrl.experiments.seeds import Group, train_group
-from fastrl.experiments.side_by_side import Show, with_fixed_threads, with_settings
+from fastrl.experiments.side_by_side import Show, with_fixed_threads
 from fastrl.nets.trunk import Encoder
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.group import GroupFolder, checked_seeds, held
@@ -57,7 +57,7 @@ def start_group(
     """With `resume`, the seeds join those that the group has."""
     if launched_ranks() > 1:
         raise UsageError("seeds train in processes of their own; start them without torchrun")
-    checked, job = checked_seeds(seeds), with_settings(job, seed=0)
+    checked, job = checked_seeds(seeds), job.changed(seed=0)
     if resume and out is None:
         raise UsageError("resume needs the folder of the group, in --out or out=")
     folder = GroupFolder.new(job.recipe) if out is None else GroupFolder.at(out)

@@ -50,7 +50,7 @@ class ClusterConfig(RunConfig):
         if not self.workers:
             self._require_unused("ray_address", "eval_workers")
         elif not self.loop.startswith("fastrl.distributed."):
-            raise UsageError("this algorithm cannot use Ray workers; leave workers at 0")
+            raise UsageError("learning from a dataset cannot use Ray workers; leave workers at 0")
         else:
             self.require_fair_shares()
 

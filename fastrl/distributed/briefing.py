@@ -13,7 +13,6 @@ from fastrl.config.cluster import ClusterConfig
 from fastrl.distributed.connection import Connection, connected, require_reachable
 from fastrl.distributed.fleet import Fleet
 from fastrl.distributed.host import Role
-from fastrl.distributed.sharing import changed
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.policy import Policy
 from fastrl.spec import EnvSpec
@@ -87,7 +86,7 @@ class Launcher:
         self._config = job.recipe.config
         require_reachable(self._config.ray_address)
         # The user's code that only the learner calls need not be fit to travel.
-        self._run = replace(changed(job, learner=object), callbacks=(), goal_reward=None)
+        self._run = replace(job.changed(learner=object), callbacks=(), goal_reward=None)
         self._closing = closing
 
     @cached_property

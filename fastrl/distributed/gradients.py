@@ -14,7 +14,7 @@ from fastrl.distributed.briefing import Assignment
 from fastrl.distributed.collectors import FromWorkers
 from fastrl.distributed.fleet import Fleet
 from fastrl.distributed.loops import OnWorkers
-from fastrl.distributed.sharing import Report, Weights, changed, normalizers_of, report_of
+from fastrl.distributed.sharing import Report, Weights, normalizers_of, report_of
 from fastrl.nets.normalizer import Normalizer
 from fastrl.spec import Array
 from fastrl.training.loops import OnPolicyLoop
@@ -43,7 +43,7 @@ class GradientSampler:
     """The on-policy loop of one process, with a learner that stops short of changing weights."""
 
     def __init__(self, given: Assignment, closing: ExitStack) -> None:
-        self._loop = OnPolicyLoop(changed(given.job, learner=A3CWorker), closing)
+        self._loop = OnPolicyLoop(given.job.changed(learner=A3CWorker), closing)
         self._learner: Any = self._loop.learner
         self._first_env = given.share.start
         self._weights = Weights(_shared_tensors(self._learner))

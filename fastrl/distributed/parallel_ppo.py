@@ -31,7 +31,7 @@ class ParallelPPO(PPO):
             normalizer.exchange = from_each
 
     def _shared_step(self, find_gradient: Update, apply_gradient: Update) -> None:
-        samples, rows, sums = self.estimator.samples, self.rows.tensor, self.meter.sums
+        samples, rows, sums = self.estimator.samples, self.minibatches.rows, self.meter.sums
         raw, valid = samples.advantage[rows], samples.valid[rows].double()
         own = torch.stack([valid, valid * raw, valid * raw * raw]).sum(1)
         count, total, squares = add_up(own.clone())

@@ -14,7 +14,7 @@ from fastrl.config.registry import find_algorithm
 from fastrl.distributed import collectives
 from fastrl.distributed.collectives import from_leader, objects_from_each
 from fastrl.distributed.parallel_ppo import ParallelPPO
-from fastrl.distributed.sharing import Tally, changed, report_of
+from fastrl.distributed.sharing import Tally, report_of
 from fastrl.envs import Episode
 from fastrl.errors import TrainingError, UsageError
 from fastrl.runs.machine import usable_cores
@@ -112,8 +112,7 @@ class RankLoop(OnPolicyLoop):
 def _share_of(job: Job) -> Job:
     config, ranks = job.recipe.config, dist.get_world_size()
     assert isinstance(config, PPOConfig)
-    return changed(
-        job,
+    return job.changed(
         learner=ParallelPPO,
         seed=seed_of_process(config.seed, dist.get_rank()),
         num_envs=config.num_envs // ranks,

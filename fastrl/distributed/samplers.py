@@ -13,7 +13,7 @@ from fastrl.collect.host_copy import tensors_of
 from fastrl.collect.rollouts import RolloutCollector
 from fastrl.collect.transitions import TransitionCollector
 from fastrl.distributed.briefing import Assignment
-from fastrl.distributed.sharing import Report, Weights, changed, report_of
+from fastrl.distributed.sharing import Report, Weights, report_of
 from fastrl.envs import Step
 from fastrl.spec import Array, Observations
 from fastrl.training.environments import Evaluator, open_training_envs
@@ -125,5 +125,5 @@ class EvaluationSampler:
 
     def __call__(self, weights: Array, stream: Stream, seed: int, episodes: int) -> Evaluation:
         self._weights.load(weights)
-        job = changed(self._given.job, seed=seed, eval_episodes=episodes)
+        job = self._given.job.changed(seed=seed, eval_episodes=episodes)
         return Evaluator(self._given.policy, job.env, job.recipe.config)(stream)

@@ -1,7 +1,6 @@
 """What the processes of one run exchange: weights, statistics and reports of episodes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,18 +12,10 @@ from fastrl.envs.episodes import Totals, add_total, means_of
 from fastrl.nets.normalizer import Normalizer
 from fastrl.runs.state import slots_of
 from fastrl.spec import Array
-from fastrl.training.job import Job
 
 _LARGEST_INLINE_BYTES = 100_000  # Ray stores a larger argument anew for each call.
 
 _Part = TypeVar("_Part")
-
-
-def changed(job: Job, *, learner: type | None = None, **settings: Any) -> Job:
-    recipe = job.recipe
-    algorithm = replace(recipe.algorithm, learner=learner or recipe.algorithm.learner)
-    config = replace(recipe.config, **settings)
-    return replace(job, recipe=replace(recipe, algorithm=algorithm, config=config))
 
 
 def parts_of(learner: object, kind: type[_Part]) -> list[_Part]:

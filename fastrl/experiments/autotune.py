@@ -53,7 +53,7 @@ def autotune(
 def run_trial(job: Job, settings: dict[str, Any], seconds: float) -> Trial:
     """Times whole updates, from the end of the first one on."""
     config = _endless(replace(job.recipe.config, **settings))
-    with prepared(replace(job, recipe=replace(job.recipe, config=config))) as loop:
+    with prepared(job.changed(**vars(config))) as loop:
         if (envs := loop.envs) is None:
             raise UsageError("autotune is for runs that step their own environments")
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.errors import UsageError
-from fastrl.experiments.side_by_side import Show, SideBySide, Task, with_settings
+from fastrl.experiments.side_by_side import Show, SideBySide, Task
 from fastrl.experiments.trainee import Ended, Train
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.group import GroupFolder
@@ -53,7 +53,7 @@ def train_group(
     tasks = (
         Task(
             name=f"seed {seed}",
-            job=with_settings(job, seed=seed),
+            job=job.changed(seed=seed),
             out=folder.run(seed).path,
             on_end=partial(on_end, seed),
         )

@@ -9,11 +9,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from fastrl.config.base import RunConfig
 from fastrl.config.cluster import ClusterConfig
@@ -60,12 +60,7 @@ class Task:
 
 def with_fixed_threads(job: Job, threads: int | None = None) -> Job:
     """Torch's thread count changes rounding, so it must not follow from a share of the cores."""
-    return with_settings(job, threads=job.recipe.config.threads or threads or 1)
-
-
-def with_settings(job: Job, **settings: object) -> Job:
-    config = replace(job.recipe.config, **settings)  # type: ignore[arg-type]
-    return replace(job, recipe=replace(job.recipe, config=config))
+    return job.changed(threads=job.recipe.config.threads or threads or 1)
 
 
 def runs_at_once(config: RunConfig, cores: int) -> int:
@@ -146,7 +141,9 @@ class SideBySide:
         self._at_once = max(1, min(total - done, runs_at_once(config, usable_cores())))
         # In sync, the number of EnvPool's threads changes no result.
         has_share = config.collect == "sync" and config.env_threads is None
-        self._share = {"env_threads": usable_cores() // self._at_once} if has_share else {}
+        self._share: dict[str, Any] = (
+            {"env_threads": usable_cores() // self._at_once} if has_share else {}
+        )
         # The user's code may keep state, which one run must not inherit from another.
         has_code = job.encoder is not None or job.goal_reward or job.callbacks
         self._may_reuse = not (has_code or runs_user_code(job.recipe.env))
@@ -210,7 +207,7 @@ class SideBySide:
         return bool(self._busy())
 
     def _start(self, task: Task) -> None:
-        order = packed(self._train, with_settings(task.job, **self._share), task.out)
+        order = packed(self._train, task.job.changed(**self._share), task.out)
         trainee = next((each for each in self._trainees if not each.task), None)
         if trainee is None:
             self._trainees.append(trainee := _Trainee())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastrl.errors import TrainingError, UsageError
-from fastrl.experiments.side_by_side import HopelessError, Show, SideBySide, Task, with_settings
+from fastrl.experiments.side_by_side import HopelessError, Show, SideBySide, Task
 from fastrl.experiments.space import Space
 from fastrl.experiments.study import opened_study, unfinished_trials
 from fastrl.experiments.trainee import Ended, Evaluated, Train
@@ -88,7 +88,7 @@ class _Search:
             )
 
     def _job_of(self, trial: Any) -> Job:
-        return with_settings(self._sweep.job, **self._sweep.space.suggest(trial, self._config))
+        return self._sweep.job.changed(**self._sweep.space.suggest(trial, self._config))
 
     def _folder(self, trial: Any) -> RunFolder:
         return RunFolder(self._sweep.path / f"trial-{trial.number}")

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from fastrl.config.recipe import Recipe
 from fastrl.envs import EnvSource
@@ -23,3 +24,9 @@ class Job:
     loop: str | None = None  # In place of the config's.
     first_step: int = 0  # Where the count of new environments begins; above 0 after a resume.
     created: float = field(default_factory=time.perf_counter)
+
+    def changed(self, *, learner: type | None = None, **settings: Any) -> Self:
+        recipe = self.recipe
+        algorithm = replace(recipe.algorithm, learner=learner or recipe.algorithm.learner)
+        config = replace(recipe.config, **settings)
+        return replace(self, recipe=replace(recipe, algorithm=algorithm, config=config))

@@ -16,11 +16,10 @@ import numpy as np
 
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.datasets.loading import RECORDED
-from fastrl.datasets.minari_format import require_writable, write_minari
+from fastrl.datasets.minari_format import write_minari
 from fastrl.datasets.steps import StepRows
 from fastrl.envs import Step
 from fastrl.envs.simulator import Outcome
-from fastrl.errors import UsageError
 from fastrl.files import UNFINISHED, GrowingFile
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.tensor_files import DamagedError
@@ -30,14 +29,6 @@ from fastrl.training.loop import Loop
 _QUICKLY_WRITTEN_EPISODES = 2000  # Minari takes milliseconds for each.
 
 logger = logging.getLogger(__name__)
-
-
-def require_recordable(loop: Loop) -> None:
-    if loop.job.recipe.config.record_from is None:
-        return
-    if loop.envs is None:
-        raise UsageError("record_from needs a run that steps its own environments in this process")
-    require_writable(loop.spec)
 
 
 class Recorder:

@@ -13,6 +13,7 @@ import torch
 
 from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.host_copy import HostCopy
+from fastrl.datasets.minari_format import require_writable
 from fastrl.errors import TrainingError, UsageError
 from fastrl.runs.checkpoints import Stored
 from fastrl.runs.folder import RunFolder, is_full_disk
@@ -21,7 +22,6 @@ from fastrl.training.initial_weights import take_weights
 from fastrl.training.job import Job
 from fastrl.training.loop import Loop, prepared
 from fastrl.training.monitor import Monitor
-from fastrl.training.recording import require_recordable
 from fastrl.training.run import Run, overriding
 from fastrl.training.saving import Saver, restore
 from fastrl.training.seeds import Stream
@@ -51,11 +51,12 @@ def begin(loop: Loop) -> None:
 
 
 def require_watchable(loop: Loop) -> None:
-    require_recordable(loop)
-    if loop.envs is None and overriding(loop.job.callbacks, "on_transitions"):
-        raise UsageError(
-            "on_transitions needs a run that steps its own environments in this process"
-        )
+    records = loop.job.recipe.config.record_from is not None
+    if loop.envs is None and (records or overriding(loop.job.callbacks, "on_transitions")):
+        what = "record_from" if records else "on_transitions"
+        raise UsageError(f"{what} needs a run that steps its own environments in this process")
+    if records:
+        require_writable(loop.spec)
 
 
 def train_loop(loop: Loop, folder: RunFolder, saver: Saver, stored: Stored | None = None) -> Run:

@@ -65,7 +65,7 @@ def be_a_rank(folder):
 
     def record_update(self, last_obs, progress):
         assert_on_loopback(family_of(os.getppid()))
-        given = self.network.state_dict(), self.rollout, last_obs, progress
+        given = self.network.state_dict(), self.minibatches._rollout, last_obs, progress
         updates.append({"given": copy.deepcopy(given), "epochs": []})
         update(self, last_obs, progress)
         updates[-1] |= {"weights": weights_of(self.network), "kl": self.meter.total("kl")}
