@@ -1,22 +1,15 @@
 import secrets
 import tempfile
-from contextlib import nullcontext
 
 import pytest
-from inline_ray import InlineRay
+from inline_ray import run_workers_inline
 from ray_nodes import Cluster
-
-from fastrl.distributed.connection import Connection
 
 
 @pytest.fixture
 def ray(monkeypatch):
     """Workers run inside this process."""
-    inline = InlineRay()
-    connection = Connection(inline)
-    connection.check = lambda: None
-    monkeypatch.setattr("fastrl.distributed.briefing.connected", lambda *_: nullcontext(connection))
-    return inline
+    return run_workers_inline(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,8 @@
 """A run goes on with another device, compile mode or number of workers than it began with."""
 
-from contextlib import nullcontext
-from types import SimpleNamespace
-
 import pytest
 import torch
-from inline_ray import InlineRay
+from inline_ray import run_workers_inline
 from learners import weights_of
 from placed_learners import leave_out_inductor
 from stored_runs import StopAt, rows_of
@@ -39,8 +36,7 @@ def test_between_the_host_and_a_gpu(train, monkeypatch, caplog, algo):
 
 @pytest.mark.parametrize("algo", RUNS)
 def test_onto_workers_and_back(train, monkeypatch, caplog, algo):
-    inline = SimpleNamespace(ray=InlineRay(), is_alive=True, check=lambda: None)
-    monkeypatch.setattr("fastrl.distributed.briefing.connected", lambda *_: nullcontext(inline))
+    run_workers_inline(monkeypatch)
     run = train(algo, "CartPole-v1", callbacks=[StopAt(32)], **RUNS[algo])
     fastrl.resume(run, workers=2, callbacks=[StopAt(64)])
     assert "now spread over several processes" in caplog.text

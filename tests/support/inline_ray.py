@@ -1,8 +1,11 @@
 """The little of Ray that fastrl calls, in this process: quick, repeatable, and dying on demand."""
 
 import pickle
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
+
+from fastrl.distributed.connection import Connection
 
 
 class RayError(Exception):
@@ -81,3 +84,11 @@ class InlineRay:
 
     def kill(self, actor):
         actor.is_dead = True
+
+
+def run_workers_inline(monkeypatch):
+    inline = InlineRay()
+    connection = Connection(inline)
+    connection.check = lambda: None
+    monkeypatch.setattr("fastrl.distributed.briefing.connected", lambda *_: nullcontext(connection))
+    return inline
