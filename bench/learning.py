@@ -1,82 +1,84 @@
-"""The returns that the shipped presets reach. Finished runs are kept, so it can be restarted."""
+"""The returns that the shipped presets reach. Runs are kept, and an interrupted one is resumed."""
 
-import json
 import re
-import shutil
 import statistics
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from goals import TABLES, Row
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from measure import print_conditions, print_table
-from seeded import parsed
+from seeded import command_line, parsed
 
 import fastrl
+from fastrl.runs.curves import read_runs
+
+TINY = {"steps": 100, "compile": "off", "eval_episodes": 1, "max_episode_steps": 50}
 
 
-class Row(NamedTuple):
-    algo: str
-    env: str
-    goal: float | None  # A return, or on goal environments a success rate.
-    settings: tuple[tuple[str, Any], ...] = ()
-
-    @property
-    def label(self) -> str:
-        return " ".join([self.algo, self.env, *(f"{key}={value}" for key, value in self.settings)])
-
-
-ASYNC = (("collect", "async"),)
-BF16 = (("precision", "bf16"),)
-ROWS = [
-    *(Row(algo, "CartPole-v1", 475) for algo in ("ppo", "a2c", "dqn", "vpg", "trpo")),
-    Row("reps", "CartPole-v1", 195),
-    *(Row(algo, "Acrobot-v1", -90) for algo in ("ppo", "dqn")),
-    *(Row(algo, "Pendulum-v1", -200) for algo in ("ppo", "ddpg", "td3", "sac")),
-    Row("ppo", "LunarLander-v3", 240),
-    Row("dqn", "LunarLander-v3", 200),
-    *(Row(algo, "FetchReach-v4", 0.95) for algo in ("ddpg", "sac")),
-    Row("ddpg", "FetchReach-v4", None, (("her", None),)),
-    *(Row(algo, "Pendulum-v1", -200, ASYNC) for algo in ("ppo", "sac")),
-    Row("ppo", "LunarLander-v3", 240, ASYNC),
-    Row("dqn", "LunarLander-v3", 200, ASYNC),
-    *(Row(algo, "Pendulum-v1", -200, BF16) for algo in ("ppo", "sac")),
-    Row("ppo", "LunarLander-v3", 240, BF16),
-]
-
-
-def summary_of(row: Row, seed: int, folder: Path, **settings: Any) -> dict[str, Any]:
-    out = folder / re.sub(r"\W+", "-", f"{row.label} {seed}")
-    stored = out / "summary.json"
-    if stored.exists() and (summary := json.loads(stored.read_text()))["status"] == "finished":
-        return summary
-    shutil.rmtree(out, ignore_errors=True)
-    settings |= dict(row.settings)
-    return fastrl.train(row.algo, row.env, seed=seed, out=out, eval_every=0, **settings).summary
-
-
-def table_row(row: Row, summaries: list[dict[str, Any]]) -> list[str]:
-    by_success = summaries[0]["eval_success_rate"] is not None
-    key, form = ("eval_success_rate", ".0%") if by_success else ("eval_return", ",.0f")
-    scores = [summary[key] for summary in summaries]
+def runs_of(row: Row, seeds: int | None, folder: Path, **settings: Any) -> list[fastrl.Run]:
+    settings |= {"resume": True, "eval_every": 0, **dict(row.settings)}
+    name = re.sub(r"\W+", "-", row.label)
     return [
-        row.label,
-        f"{max(summary['env_steps'] for summary in summaries):,}",
-        "" if row.goal is None else f"{row.goal:{form}}",
-        f"{statistics.median(scores):{form}}",
-        ", ".join(f"{score:{form}}" for score in scores),
+        fastrl.train(row.algo, row.env, seed=seed, out=folder / f"{name}-{seed}", **settings)
+        for seed in range(seeds or row.seeds)
     ]
 
 
+def table_row(row: Row, runs: list[fastrl.Run]) -> list[str]:
+    key, form = ("eval_success_rate", ".0%") if row.by_success else ("eval_return", row.form)
+    scores = [run.summary[key] for run in runs]
+    median = statistics.median(scores)
+    falls_short = row.goal is not None and median < row.goal
+    return [
+        row.label,
+        f"{max(run.summary['env_steps'] for run in runs):,}",
+        f"{median:{form}}" + ", **short**" * falls_short,
+        ", ".join(f"{score:{form}}" for score in scores),
+        "" if row.goal is None else f"{row.goal:{form}}",
+        row.published,
+    ]
+
+
+def draw(results: dict[Row, list[fastrl.Run]], path: Path) -> None:
+    """A panel for each env, a colour for each algorithm, and a line for each seed."""
+    envs = list(dict.fromkeys(row.env for row in results))
+    algos = list(dict.fromkeys(row.algo for row in results))
+    lines = -(-len(envs) // 3)
+    figure = Figure((12, 3 * lines), layout="constrained")
+    panels = {env: figure.add_subplot(lines, 3, n, title=env) for n, env in enumerate(envs, 1)}
+    for row, runs in results.items():
+        axes, color = panels[row.env], f"C{algos.index(row.algo)}"
+        for stored in read_runs(run.path for run in runs):
+            (line,) = axes.plot(*stored.curve("steps", "episode/return"), color, lw=0.8, alpha=0.7)
+        line.set_label(row.algo)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.legend(loc="lower right")
+        axes.grid(alpha=0.3)
+    figure.supxlabel("Environment steps")
+    figure.supylabel("Return of training episodes")
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
-    with parsed(__doc__, out="runs/learning", seeds=5) as arguments:
+    parser = command_line(__doc__, out="runs/learning", seeds=None)
+    parser.add_argument("--chart", type=Path, help="draw the first table's curves in this file")
+    with parsed(parser) as arguments:
         print_conditions("torch", "envpool")
-        folder, seeds = arguments.out, range(arguments.seeds)
-        settings = {"steps": 100, "compile": "off", "eval_episodes": 1} if arguments.tiny else {}
-        rows = (
-            table_row(row, [summary_of(row, seed, folder, **settings) for seed in seeds])
-            for row in ROWS
-            if re.search(arguments.pattern, row.label)
-        )
-        print_table(["Preset", "Steps", "Goal", "Median", "Each seed"], rows)
+        settings = TINY if arguments.tiny else {}
+        results: dict[Row, list[fastrl.Run]] = {}
+
+        def trained(row: Row) -> list[str]:
+            results[row] = runs_of(row, arguments.seeds, arguments.out, **settings)
+            return table_row(row, results[row])
+
+        for title, rows in TABLES.items():
+            if chosen := [row for row in rows if re.search(arguments.pattern, row.label)]:
+                header = [title, "Steps", "Median", "Each seed", "Goal", "Published"]
+                print_table(header, map(trained, chosen))
+        if arguments.chart:
+            draw({row: results[row] for row in TABLES["Preset"] if row in results}, arguments.chart)
 
 
 if __name__ == "__main__":

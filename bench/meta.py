@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from measure import print_conditions, print_table
-from seeded import parsed
+from seeded import command_line, parsed
 
 import fastrl
 
@@ -38,7 +38,7 @@ def table_row(family: str, seed: int, folder: Path, settings: dict[str, Any]) ->
 
 
 def main() -> None:
-    with parsed(__doc__, out="runs/meta", seeds=3) as arguments:
+    with parsed(command_line(__doc__, out="runs/meta", seeds=3)) as arguments:
         print_conditions("torch", "envpool")
         settings = TINY if arguments.tiny else {"eval_episodes": HELD_OUT_TASKS}
         rows = (

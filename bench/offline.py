@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from measure import print_conditions, print_table
-from seeded import parsed
+from seeded import command_line, parsed
 
 import fastrl
 
@@ -52,7 +52,7 @@ def table_row(row: Row, seeds: int, folder: Path, **settings: Any) -> list[str]:
 
 
 def main() -> None:
-    with parsed(__doc__, out="runs/offline", seeds=5) as arguments:
+    with parsed(command_line(__doc__, out="runs/offline", seeds=5)) as arguments:
         print_conditions("torch", "envpool", "minari")
         settings = {"eval_every": 0, "threads": 1}
         if arguments.tiny:

@@ -7,14 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-@contextmanager
-def parsed(description: str, *, out: str, seeds: int) -> Iterator[argparse.Namespace]:
-    """With `--tiny` there is one seed, and the runs last only as long as the block."""
+def command_line(description: str, *, out: str, seeds: int | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("pattern", nargs="?", default="", help="only rows that match this regex")
     parser.add_argument("--seeds", type=int, default=seeds)
     parser.add_argument("--out", type=Path, default=Path(out))
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
+    return parser
+
+
+@contextmanager
+def parsed(parser: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
+    """With `--tiny` there is one seed, and the runs last only as long as the block."""
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.tiny:

@@ -18,13 +18,14 @@ class Race(NamedTuple):
     algo: str
     env: str
     target: float
-    max_steps: int
     eval_every: int
 
 
 RACES = {
-    "cartpole": Race("ppo", "CartPole-v1", 475, 96_000, 5_000),
-    "pendulum": Race("sac", "Pendulum-v1", -200, 15_000, 1_000),
+    "cartpole": Race("ppo", "CartPole-v1", 475, 5_000),
+    "pendulum": Race("sac", "Pendulum-v1", -200, 1_000),
+    "lander": Race("ppo", "LunarLander-v3", 240, 50_000),
+    "cheetah": Race("ppo", "HalfCheetah-v5", 5000, 50_000),
 }
 EPISODES = 20
 
@@ -36,64 +37,31 @@ def run_fastrl(race: Race, seed: int, **settings: Any) -> dict[str, Any]:
     imported = time.perf_counter()
     import fastrl
 
-    report = {"reached": False}
+    report = {}
 
-    class StopAtTarget(fastrl.Callback):
+    class NoteStart(fastrl.Callback):
         def on_start(self, run: fastrl.Run) -> None:
             report["start"] = time.perf_counter() - imported
 
-        def on_evaluation(self, run: fastrl.Run, evaluation: fastrl.Evaluation) -> None:
-            if evaluation.mean_return >= race.target:
-                report["reached"] = True
-                run.stop()
-
     with tempfile.TemporaryDirectory() as out:
-        fastrl.train(
+        summary = fastrl.train(
             race.algo,
             race.env,
             seed=seed,
             out=out,
-            steps=race.max_steps,
+            target_return=race.target,
             eval_every=race.eval_every,
             eval_episodes=EPISODES,
-            callbacks=[StopAtTarget()],
+            callbacks=[NoteStart()],
             **settings,
-        )
-    return report
+        ).summary
+    return report | {"reached": summary["stopped_by"] == "target_return", "steps": summary["steps"]}
 
 
-def run_sb3(race: Race, seed: int) -> dict[str, Any]:
-    """With the settings of its zoo, on one thread, which is its fastest at these sizes."""
-    import torch
-    from stable_baselines3 import PPO, SAC
-    from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
-    from stable_baselines3.common.env_util import make_vec_env
+def run_sb3(race: Race, seed: int, **settings: Any) -> dict[str, Any]:
+    from zoo import train_to
 
-    torch.set_num_threads(1)
-    if race.algo == "ppo":
-        model = PPO(
-            "MlpPolicy",
-            make_vec_env(race.env, 8),
-            n_steps=32,
-            batch_size=256,
-            n_epochs=20,
-            gamma=0.98,
-            gae_lambda=0.8,
-            learning_rate=lambda left: 1e-3 * left,
-            clip_range=lambda left: 0.2 * left,
-            seed=seed,
-        )
-    else:
-        model = SAC("MlpPolicy", make_vec_env(race.env, 1), learning_rate=1e-3, seed=seed)
-    evaluator = EvalCallback(
-        make_vec_env(race.env, EPISODES, seed=1000 + seed),
-        StopTrainingOnRewardThreshold(race.target),
-        n_eval_episodes=EPISODES,
-        eval_freq=race.eval_every // model.n_envs,
-        verbose=0,
-    )
-    model.learn(race.max_steps, evaluator)
-    return {"reached": bool(evaluator.best_mean_reward >= race.target)}
+    return train_to(*race[:3], eval_every=race.eval_every, episodes=EPISODES, seed=seed, **settings)
 
 
 def launch(library: str, race: Race, seed: int, cache: str, **settings: Any) -> dict[str, Any]:
@@ -109,29 +77,34 @@ def launch(library: str, race: Race, seed: int, cache: str, **settings: Any) -> 
     return json.loads(output.splitlines()[-1]) | {"seconds": time.perf_counter() - start}
 
 
-def race_row(race: Race, seeds: int, **settings: Any) -> list[str]:
+def race_row(race: Race, seeds: int, *, tiny: bool) -> list[str]:
     """A seed that never reaches the target counts with all the time that it took."""
+    ours, theirs = ({"steps": 16, "compile": "off"}, {"steps": 16}) if tiny else ({}, {})
+    if tiny and race.algo == "ppo":
+        theirs["n_steps"] = 64
     reports: dict[str, list[dict[str, Any]]] = {"fastrl": [], "SB3": []}
     with tempfile.TemporaryDirectory() as cache:
-        cold = launch("fastrl", race, 0, cache, **settings)
+        cold = launch("fastrl", race, 0, cache, **ours)
 
         def next_seed(library: str, **settings: Any) -> float:
             reports[library].append(launch(library, race, len(reports[library]), cache, **settings))
             return reports[library][-1]["seconds"]
 
         runs = {
-            "fastrl": partial(next_seed, "fastrl", **settings),
-            "SB3": partial(next_seed, "SB3"),
+            "fastrl": partial(next_seed, "fastrl", **ours),
+            "SB3": partial(next_seed, "SB3", **theirs),
         }
         seconds = alternate(runs, seeds)
+    steps = [statistics.median(report["steps"] for report in each) for each in reports.values()]
     misses = [sum(not report["reached"] for report in each) for each in reports.values()]
     return [
-        f"{race.algo} {race.env} to {race.target}",
-        f"{statistics.median(report['start'] for report in reports['fastrl']):.1f}",
-        f"{cold['start']:.1f}",
+        f"{race.algo} {race.env} to {race.target:,}",
         f"{seconds['fastrl']:.1f}",
         f"{cold['seconds']:.1f}",
         f"{seconds['SB3']:.1f}",
+        f"{seconds['SB3'].median / seconds['fastrl'].median:.1f}",
+        f"{statistics.median(r['start'] for r in reports['fastrl']):.1f} and {cold['start']:.1f}",
+        "{:,.0f} and {:,.0f}".format(*steps),
         "{} and {} of {}".format(*misses, seeds),
     ]
 
@@ -150,13 +123,13 @@ def main() -> None:
         return
 
     races = [race for name, race in RACES.items() if arguments.only in (None, name)]
+    seeds = arguments.seeds
     if arguments.tiny:
-        rows = (race_row(r._replace(max_steps=16, eval_every=8), 1, compile="off") for r in races)
-    else:
-        rows = (race_row(race, arguments.seeds) for race in races)
+        races, seeds = [race._replace(eval_every=16) for race in races], 1
     print_conditions("torch", "envpool", "stable-baselines3")
-    header = ["Seconds", "Warm start", "Cold start", "fastrl, warm", "fastrl, cold", "SB3"]
-    print_table([*header, "Seeds that missed"], rows)
+    header = ["Seconds", "fastrl, warm", "fastrl, cold", "SB3", "Times sooner, warm"]
+    header += ["Start, warm and cold", "Steps, fastrl and SB3", "Seeds that missed"]
+    print_table(header, (race_row(race, seeds, tiny=arguments.tiny) for race in races))
 
 
 if __name__ == "__main__":

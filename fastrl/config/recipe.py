@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -91,10 +92,11 @@ def read_config_file(path: Path) -> ConfigFile:
 
 
 def preset_for(algo: str, env: str, family: str | None) -> dict[str, Any]:
-    """The shipped settings for the environment's family, overlaid with its own."""
+    """The first table that is named after the env, where * is any text; or else its family's."""
     source = resources.files("fastrl.config") / "presets" / f"{algo}.toml"
     tables = tomllib.loads(source.read_text("utf-8")) if source.is_file() else {}
-    return {**tables.get(family or "", {}), **tables.get(env.removeprefix("gym:"), {})}
+    own = (table for name, table in tables.items() if fnmatchcase(env.removeprefix("gym:"), name))
+    return next(own, tables.get(family or "", {}))
 
 
 def layer_config(
