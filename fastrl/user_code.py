@@ -1,7 +1,8 @@
-"""Naming the user's functions, and importing one that the user has named."""
+"""The user's functions: naming one, importing one by its name, and sending one elsewhere."""
 
 import functools
 import importlib
+import pickle
 import sys
 import traceback
 from collections.abc import Callable
@@ -51,6 +52,20 @@ def import_module(name: str) -> ModuleType:
         raise UsageError(f"cannot import {name!r}: {error}") from error
     except Exception as error:
         raise UsageError(f"cannot import {name!r}:\n{user_traceback(error)}") from error
+
+
+def pickled(code: Any, refusal: str, remedy: str = "") -> bytes:
+    """What the user's script defines goes by value, so that the script is not run again."""
+    from gymnasium.vector.utils import CloudpickleWrapper  # `--help` does without Gymnasium.
+
+    try:
+        return pickle.dumps(CloudpickleWrapper(code))
+    except Exception as error:
+        raise UsageError(f"{refusal}: {error}" + (f"; {remedy}" if remedy else "")) from error
+
+
+def unpickled(code: bytes) -> Any:
+    return pickle.loads(code).fn
 
 
 def user_traceback(error: BaseException) -> str:

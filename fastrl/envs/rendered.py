@@ -1,17 +1,15 @@
 """One environment that hands each of its frames to a viewer."""
 
 import os
-import pickle
 from collections.abc import Callable
 from typing import Any, TypeAlias
-
-from gymnasium.vector.utils import CloudpickleWrapper
 
 from fastrl.envs.shared_rows import nameless_file
 from fastrl.envs.simulator import Outcome, Simulator
 from fastrl.envs.worker_handle import Listener, Worker, stop_workers
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array, Observations
+from fastrl.user_code import pickled
 
 Viewer: TypeAlias = Callable[[Array, float], None]  # (uint8 [H, W, 3], frames per second)
 
@@ -31,13 +29,11 @@ class RenderedSimulator:
     cores = 1
 
     def __init__(self, make: Callable[[], Simulator], name: str, viewer: Viewer) -> None:
-        try:
-            pickled = pickle.dumps(CloudpickleWrapper(make))
-        except Exception as error:
-            raise UsageError(
-                f"{name} cannot be sent to the process that renders it: {error}; "
-                "create that object inside the factory"
-            ) from error
+        pickled_maker = pickled(
+            make,
+            f"{name} cannot be sent to the process that renders it",
+            "create that object inside the factory",
+        )
         self._viewer = viewer
         self._has_rendered = False
         memory = nameless_file()
@@ -48,7 +44,7 @@ class RenderedSimulator:
         self._worker.label = f"rendering {name}"
         self._listener = Listener({self._worker.calls: self._worker})
         try:
-            started = self._call("start", pickled)
+            started = self._call("start", pickled_maker)
         except BaseException:
             self.close()
             raise

@@ -4,7 +4,6 @@ import ctypes
 import math
 import numbers
 import os
-import pickle
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from fastrl.envs.factories import cannot_start
 from fastrl.envs.simulator import Outcome
 from fastrl.errors import UsageError
 from fastrl.spec import Array, Observations
+from fastrl.user_code import unpickled
 
 if TYPE_CHECKING:
     from fastrl.envs.gym_group import GymGroup
@@ -38,7 +38,7 @@ class Stage:
         with suppress(OSError):  # Only MuJoCo needs it.
             ctypes.CDLL("libEGL.so.1", os.RTLD_GLOBAL)
         try:
-            self._simulator = made = pickle.loads(pickled_maker).fn()
+            self._simulator = made = unpickled(pickled_maker)()
         except Exception as error:
             raise cannot_start("cannot start the environment", error) from error
         rate = made.frame_rate()

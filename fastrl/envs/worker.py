@@ -17,6 +17,7 @@ from fastrl.envs.shared_rows import SharedRows
 from fastrl.envs.stage import Stage
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array
+from fastrl.user_code import unpickled
 
 
 def serve(parent: int, memory: int, *lines: int) -> None:
@@ -76,7 +77,7 @@ class _Service:
         self, pickled_factory: bytes, name: str, seeds: list[int], first: int, info_keys: list[str]
     ) -> tuple[Any, ...]:
         try:
-            factory = pickle.loads(pickled_factory).fn
+            factory = unpickled(pickled_factory)
         except Exception as error:
             raise cannot_start("cannot load the environment's factory", error) from error
         self._envs = first + np.arange(len(seeds))

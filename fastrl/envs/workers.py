@@ -3,14 +3,12 @@
 import itertools
 import math
 import os
-import pickle
 import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector.utils import CloudpickleWrapper
 
 from fastrl.envs.factories import Factory
 from fastrl.envs.shared_rows import SharedRows, nameless_file
@@ -18,6 +16,7 @@ from fastrl.envs.simulator import GoalReward, Info, Outcome
 from fastrl.envs.worker_handle import Listener, Worker, stop_workers
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import Array, EnvSpec, Observations
+from fastrl.user_code import pickled
 
 
 class WorkerGroups:
@@ -36,14 +35,11 @@ class WorkerGroups:
         workers: int,
         batch_size: int,
     ) -> None:
-        try:
-            pickled_factory = pickle.dumps(CloudpickleWrapper(factory))
-        except Exception as error:
-            raise UsageError(
-                f"{name} cannot be sent to a worker process: {error}; "
-                "create that object inside the factory, or use --env-workers 0"
-            ) from error
-
+        pickled_factory = pickled(
+            factory,
+            f"{name} cannot be sent to a worker process",
+            "create that object inside the factory, or use --env-workers 0",
+        )
         self.cores = workers
         self._batch_size = batch_size
         self._all = np.arange(len(seeds))

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pickle
 import queue
 import sys
 import threading
@@ -16,7 +15,6 @@ from typing import NamedTuple, TypeAlias
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector.utils import CloudpickleWrapper
 
 from fastrl.collect.evaluation import Evaluation
 from fastrl.config.registry import ALGORITHMS
@@ -24,7 +22,7 @@ from fastrl.errors import TrainingError, UsageError
 from fastrl.runs.folder import BusyError, is_full_disk
 from fastrl.training.job import Job
 from fastrl.training.run import Callback, Run
-from fastrl.user_code import user_traceback
+from fastrl.user_code import pickled, unpickled, user_traceback
 
 Train: TypeAlias = Callable[[Job, Path], Run]
 
@@ -59,14 +57,9 @@ class Ended(NamedTuple):
 
 
 def packed(train: Train, job: Job, out: Path) -> bytes:
-    """Functions and classes of the user's script go by value, so that it is not run again."""
     order = Order(train, job, out, gymnasium.registry.get(job.recipe.env.removeprefix("gym:")))
-    try:
-        return pickle.dumps(CloudpickleWrapper(order))  # type: ignore[arg-type]
-    except Exception as error:
-        raise UsageError(
-            f"the env, encoder and callbacks go to other processes, and must be picklable: {error}"
-        ) from error
+    refusal = "the env, encoder and callbacks go to other processes, and must be picklable"
+    return pickled(order, refusal)
 
 
 def serve(parent: int, descriptor: int) -> None:
@@ -82,7 +75,7 @@ def serve(parent: int, descriptor: int) -> None:
 
 def _carry_out(order: bytes, relay: "_Relay") -> Ended:
     try:
-        train, job, out, registered = pickle.loads(order).fn
+        train, job, out, registered = unpickled(order)
         ALGORITHMS.setdefault(job.recipe.algorithm.name, job.recipe.algorithm)
         if registered:
             gymnasium.registry[registered.id] = registered
