@@ -15,12 +15,12 @@ from measure import Figure, alternate, print_conditions, print_table
 from trainers import Result, Trainer, Workload
 
 from fastrl.nets.precision import has_bf16
-from fastrl.runs.machine import usable_cores
+from fastrl.runs.machine import GOMP_SPINCOUNT, usable_cores
 
 NAMES = "ppo-small ppo-wide a2c ppo-mujoco ppo-atari dqn sac td3 sac-small".split()  # noqa: SIM905
 PEERS = "SB3", "SBX", "rl_games"
 ALONE = "EnvPool alone"
-AS_THE_COMMAND_LINE = {"GOMP_SPINCOUNT": "10000"}  # What `fastrl train` sets for itself.
+AS_THE_COMMAND_LINE = {"GOMP_SPINCOUNT": GOMP_SPINCOUNT}  # What `fastrl train` sets for itself.
 
 Maker = Callable[..., Trainer]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from fastrl.cli import autotune, commands, export, plot, record, resume, sweep, train
 from fastrl.errors import TrainingError, UsageError, unknown_name
+from fastrl.runs.machine import GOMP_SPINCOUNT
 from fastrl.version import __version__
 
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -24,9 +25,7 @@ _COMMANDS: dict[str, Callable[[list[str]], None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit code: 2 for a user's mistake, 1 for a failed run, 130 for Ctrl-C."""
-    # Torch's idle threads spin for milliseconds by default. Where runs share cores, each then
-    # waits for threads that the others keep off them, and all slow down many times over.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", GOMP_SPINCOUNT)
     name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if name in ("-h", "--help"):

@@ -21,7 +21,7 @@ from fastrl.envs import runs_user_code
 from fastrl.errors import UsageError
 from fastrl.experiments.trainee import Ended, Evaluated, Notice, Progress, Train, packed
 from fastrl.runs.folder import RunFolder
-from fastrl.runs.machine import usable_cores
+from fastrl.runs.machine import GOMP_SPINCOUNT, usable_cores
 from fastrl.training.job import Job
 from fastrl.training.signals import Signals
 
@@ -85,8 +85,7 @@ class _Trainee:
                 [sys.executable, "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # Idle threads that spin for long keep other runs off the cores.
-                env={"GOMP_SPINCOUNT": "10000", **os.environ},
+                env={"GOMP_SPINCOUNT": GOMP_SPINCOUNT, **os.environ},
             )
 
     def start(self, task: Task, order: bytes) -> None:

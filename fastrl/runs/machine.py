@@ -1,4 +1,4 @@
-"""What a run ran on."""
+"""The machine that a run is on, and how runs share its cores."""
 
 import contextlib
 import math
@@ -10,6 +10,11 @@ from typing import Any
 
 from fastrl import _core
 from fastrl.version import __version__
+
+# Torch's idle threads spin for milliseconds by default. Where runs share cores, each then waits
+# for threads that the others keep off them, and all slow down many times over. The environment
+# variable of this name is read when torch is imported.
+GOMP_SPINCOUNT = "10000"
 
 
 def usable_cores() -> int:
