@@ -36,3 +36,10 @@ def not_named_again(keyword: str, name: str, command: str = "") -> UsageError:
         f"this run uses the {keyword} {name}, and stored runs never import code; "
         f"give it again {remedy}"
     )
+
+
+def env_only_in_file(path: object, env: str, remedy: str) -> UsageError:
+    """An error for the user's env that a file names, and the command line does not."""
+    return UsageError(
+        f"{path} uses the env {env}, and a file never imports code; name it again with: {remedy}"
+    )

@@ -8,8 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fastrl.errors import UsageError
+
 UNFINISHED = ".*.unfinished"  # What a process leaves if it is killed while it writes.
 _PENDING_BYTES = 1 << 18
+
+
+def require_folder_for(path: Path) -> None:
+    """Finds out before the work what would otherwise show after it."""
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 @contextmanager

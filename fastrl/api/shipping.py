@@ -8,6 +8,7 @@ from fastrl.api.stored import PathLike, read_run
 from fastrl.collect.evaluation import Evaluation
 from fastrl.envs import EnvSource
 from fastrl.errors import UsageError
+from fastrl.files import require_folder_for
 from fastrl.nets.trunk import Encoder
 from fastrl.runs.folder import Checkpoint
 from fastrl.runs.onnx_file import write_onnx
@@ -65,10 +66,8 @@ def watch(
 
 
 def _file_to_write(out: PathLike) -> Path:
-    """Finds out before the work what would otherwise show after it."""
     path = Path(out).expanduser()
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name a file to write")
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    require_folder_for(path)
     return path

@@ -9,7 +9,7 @@ from fastrl.config.recipe import read_config_file
 from fastrl.distributed.collectives import launched_ranks
 from fastrl.envs import EnvSource, runs_user_code
 from fastrl.envs.simulator import GoalReward
-from fastrl.errors import UsageError
+from fastrl.errors import UsageError, env_only_in_file
 from fastrl.experiments.side_by_side import with_fixed_threads
 from fastrl.experiments.space import Space, read_space
 from fastrl.nets.trunk import Encoder
@@ -32,10 +32,7 @@ def read_sweep(
     if file.algo is None or not (named := env or file.env):
         raise UsageError(f'{path} must begin with its algo and env, such as algo = "ppo"')
     if env is None and runs_user_code(str(named)):
-        raise UsageError(
-            f"{path} uses the env {named}, and a file never imports code; "
-            f"name it again with --env {named}"
-        )
+        raise env_only_in_file(path, str(named), f"--env {named}")
     shared = replace(file, settings=fixed)
     job = make_job(file.algo, named, shared, None, encoder, goal_reward, settings)
     try:

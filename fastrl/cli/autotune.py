@@ -8,7 +8,7 @@ from typing import Any
 from fastrl.cli.flags import named_function
 from fastrl.cli.train import JobFlags, read_request
 from fastrl.errors import UsageError
-from fastrl.files import written_whole
+from fastrl.files import require_folder_for, written_whole
 
 _MAX_SECONDS = 3600
 _OVERVIEW = """\
@@ -38,8 +38,7 @@ def autotune(arguments: list[str]) -> None:
         raise UsageError(f"--seconds must be above 0 and at most {_MAX_SECONDS:,}")
     if out.exists():
         raise UsageError(f"{out} already exists; remove it, or choose another --out")
-    if not out.parent.is_dir():
-        raise UsageError(f"cannot write {out}: there is no folder {out.parent}")
+    require_folder_for(out)
 
     from fastrl.api.training import make_job
     from fastrl.experiments import autotune as tuning

@@ -33,4 +33,4 @@ def plot(arguments: list[str]) -> None:
     from fastrl.runs import plots
 
     plots.plot(flags.runs, flags.out.expanduser(), flags.x, flags.metric)
-    print(f"Wrote {flags.out}")
+    print(f"wrote {flags.out}")

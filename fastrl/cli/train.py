@@ -11,7 +11,7 @@ from tyro.conf import FlagCreatePairsOff, arg
 from fastrl.cli.flags import given_settings, named_function, parse, with_settings
 from fastrl.config.recipe import NO_FILE, read_config_file
 from fastrl.config.registry import ALGORITHMS, find_algorithm
-from fastrl.errors import UsageError
+from fastrl.errors import UsageError, env_only_in_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +105,7 @@ def read_request(
 
     env = NO_ENV if env is None else env
     if len(names) < 2 and runs_user_code(env):
-        raise UsageError(
-            f"{path} uses the env {env}, and a file never imports code; "
-            f"name it again: {command} {algo} {env} --config {path}"
-        )
+        raise env_only_in_file(path, env, f"{command} {algo} {env} --config {path}")
     return algo, env, parsed, settings
 
 

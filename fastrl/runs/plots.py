@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from fastrl.errors import UsageError, unknown_name
-from fastrl.files import written_whole
+from fastrl.files import require_folder_for, written_whole
 from fastrl.runs.curves import StoredRun, labelled_sets, read_runs
 from fastrl.runs.statistics import estimate
 from fastrl.spec import Array
@@ -70,8 +70,7 @@ def _shared_points(each: list[Array]) -> Array:
 def plot(paths: Sequence[Path], out: Path, x: str, metrics: Sequence[str]) -> None:
     if out.suffix.lower() not in FORMATS:
         raise UsageError(f"cannot write {out}: its name must end in {', '.join(FORMATS)}")
-    if not out.parent.is_dir():
-        raise UsageError(f"cannot write {out}: there is no folder {out.parent}")
+    require_folder_for(out)
     with matplotlib.rc_context(_AS_TYPED):  # type: ignore[arg-type]
         figure = draw(read_runs(paths), x, metrics)
         with written_whole(out) as file:
