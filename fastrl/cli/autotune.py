@@ -1,12 +1,10 @@
 """`fastrl autotune`."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastrl.cli.flags import named_function
-from fastrl.cli.train import JobFlags, read_request
+from fastrl.cli.request import JobFlags, read_request, requested_job, train_command
 from fastrl.errors import UsageError
 from fastrl.files import require_folder_for, written_whole
 
@@ -40,30 +38,17 @@ def autotune(arguments: list[str]) -> None:
         raise UsageError(f"{out} already exists; remove it, or choose another --out")
     require_folder_for(out)
 
-    from fastrl.api.training import make_job
     from fastrl.experiments import autotune as tuning
 
-    job = make_job(
-        algo,
-        env,
-        config=flags.config,
-        preset=flags.preset,
-        encoder=named_function(flags.encoder, "encoder"),
-        goal_reward=named_function(flags.goal_reward, "goal reward"),
-        settings=settings,
-    )
     recipe, fastest = tuning.autotune(
-        job,
+        requested_job(algo, env, flags, settings),
         seconds=flags.seconds,
         fixed=settings,
         report=lambda trial: print(_line(*trial), flush=True),
     )
     with written_whole(out) as file:
         file.write(recipe.to_toml().encode())
-    command = ["fastrl", "train", algo, env, "--config", str(out)]
-    for flag, name in ("--encoder", flags.encoder), ("--goal-reward", flags.goal_reward):
-        command += [flag, name] if name else []
-    print(f"\nFastest:\n{_line(*fastest)}\nTrain with: {shlex.join(command)}")
+    print(f"\nFastest:\n{_line(*fastest)}\nTrain with: {train_command([algo, env], out, flags)}")
 
 
 def _line(settings: dict[str, Any], steps_per_second: float) -> str:

@@ -78,6 +78,12 @@ def named_function(name: str | None, role: str) -> Any:
     return None if name is None else import_function(name, role)
 
 
+def named_functions(flags: Any) -> tuple[Any, Any]:
+    """What --encoder and --goal-reward name."""
+    encoder = named_function(flags.encoder, "encoder")
+    return encoder, named_function(flags.goal_reward, "goal reward")
+
+
 def _literal(text: str) -> Any:
     """A TOML value, or Python's spelling of a constant; any other text stays text."""
     constants = {"True": True, "False": False, "None": None}

@@ -5,7 +5,13 @@ from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from fastrl.cli.flags import EnvOptions, given_settings, named_function, parse, with_settings
+from fastrl.cli.flags import (
+    EnvOptions,
+    given_settings,
+    named_functions,
+    parse,
+    with_settings,
+)
 from fastrl.config.base import CHANGEABLE
 from fastrl.config.cluster import ClusterConfig
 from fastrl.config.registry import ALGORITHMS
@@ -39,12 +45,11 @@ def resume(arguments: list[str]) -> None:
     from fastrl.cli.seeds import train_seeds
     from fastrl.runs.group import GroupFolder
 
-    encoder = named_function(flags.encoder, "encoder")
-    goal_reward = named_function(flags.goal_reward, "goal reward")
+    encoder, goal_reward = named_functions(flags)
     settings = given_settings(flags, ClusterConfig, arguments)
     if (group := GroupFolder.at(flags.run)).config.is_file():
         job, stored = seeds.stored_group(group, flags.env, encoder, goal_reward, settings)
-        train_seeds(job, stored, group.path, resume=True, fresh=flags.fresh_episodes)
+        train_seeds(job, stored, group.path, resume=True, fresh_episodes=flags.fresh_episodes)
         return
     with progress_display() as display:
         training.resume(

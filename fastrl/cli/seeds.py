@@ -12,10 +12,17 @@ from fastrl.training.job import Job
 
 
 def train_seeds(
-    job: Job, seeds: Iterable[object], out: Path | None, *, resume: bool, fresh: bool = False
+    job: Job,
+    seeds: Iterable[object],
+    out: Path | None,
+    *,
+    resume: bool,
+    fresh_episodes: bool = False,
 ) -> None:
     with many_runs_display() as show:
-        group = start_group(job, seeds, out, resume=resume, fresh_episodes=fresh, show=show)
+        group = start_group(
+            job, seeds, out, resume=resume, fresh_episodes=fresh_episodes, show=show
+        )
     print(f"{job.recipe.algorithm.name} on {job.recipe.env} in {group.path}")
     width = len(str(max(group.summaries)))
     for seed, summary in group.summaries.items():

@@ -1,13 +1,13 @@
 """`fastrl sweep`."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, arg
 
-from fastrl.cli.flags import given_settings, named_function, parse, with_settings
+from fastrl.cli.flags import given_settings, named_functions, parse, with_settings
+from fastrl.cli.request import train_command
 from fastrl.config.cluster import ClusterConfig
 from fastrl.config.settings import Rule, Setting
 from fastrl.errors import TrainingError
@@ -54,8 +54,7 @@ def sweep(arguments: list[str]) -> None:
     job, space = read_sweep(
         flags.file.expanduser(),
         flags.env,
-        named_function(flags.encoder, "encoder"),
-        named_function(flags.goal_reward, "goal reward"),
+        *named_functions(flags),
         given_settings(flags, ClusterConfig, arguments),
     )
     out = (flags.out or Path("runs", f"sweep-{flags.file.stem}")).expanduser()
@@ -69,13 +68,11 @@ def sweep(arguments: list[str]) -> None:
     if len(ended) < trials:
         print("The time limit has passed. The same command continues the sweep.")
     if best := best_of(ended):
-        names = (
-            [job.recipe.algorithm.name, job.recipe.env] if runs_user_code(job.recipe.env) else []
+        recipe = job.recipe
+        names = [recipe.algorithm.name, recipe.env] if runs_user_code(recipe.env) else []
+        print(
+            f"Best is {_line(best)}\nTrain with: {train_command(names, search.best_config, flags)}"
         )
-        command = ["fastrl", "train", *names, "--config", str(search.best_config)]
-        for flag, name in ("--encoder", flags.encoder), ("--goal-reward", flags.goal_reward):
-            command += [flag, name] if name else []
-        print(f"Best is {_line(best)}\nTrain with: {shlex.join(command)}")
     elif len(ended) >= trials:
         raise TrainingError("no trial ended with a return")
 

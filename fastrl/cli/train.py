@@ -1,29 +1,15 @@
 """`fastrl train`."""
 
-import argparse
-import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from tyro.conf import FlagCreatePairsOff, arg
 
-from fastrl.cli.flags import given_settings, named_function, parse, with_settings
-from fastrl.config.recipe import NO_FILE, read_config_file
-from fastrl.config.registry import ALGORITHMS, find_algorithm
-from fastrl.errors import UsageError, env_only_in_file
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobFlags:
-    config: Path | None = None
-    """A TOML file of settings, which flags override."""
-    preset: Literal["auto", "none"] | None = None
-    """Whether to start from the environment's tuned settings; by default, yes."""
-    encoder: str | None = None
-    """module:name of a function from the env's spec to an nn.Module."""
-    goal_reward: str | None = None
-    """For --her: module:name of a function from (achieved, desired) goals to rewards."""
+from fastrl.cli.flags import named_functions
+from fastrl.cli.request import JobFlags, read_request, requested_job
+from fastrl.config.registry import ALGORITHMS
+from fastrl.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +34,7 @@ def train(arguments: list[str]) -> None:
     from fastrl.api import training
     from fastrl.cli.display import progress_display
 
+    encoder, goal_reward = named_functions(parsed)
     with progress_display() as display:
         training.train(
             algo,
@@ -56,57 +43,21 @@ def train(arguments: list[str]) -> None:
             resume=parsed.resume,
             config=parsed.config,
             preset=parsed.preset,
-            encoder=named_function(parsed.encoder, "encoder"),
-            goal_reward=named_function(parsed.goal_reward, "goal reward"),
+            encoder=encoder,
+            goal_reward=goal_reward,
             callbacks=[display],
             **settings,
         )
 
 
 def _train_seeds(algo: str, env: str, flags: _RunFlags, settings: dict[str, Any]) -> None:
-    from fastrl.api.training import make_job
     from fastrl.cli.seeds import train_seeds
 
     if "seed" in settings:
         raise UsageError("give either --seed or --seeds, not both")
-    encoder = named_function(flags.encoder, "encoder")
-    goal_reward = named_function(flags.goal_reward, "goal reward")
-    job = make_job(algo, env, flags.config, flags.preset, encoder, goal_reward, settings)
+    job = requested_job(algo, env, flags, settings)
     seeds = " ".join(flags.seeds).replace(",", " ").split()
     train_seeds(job, seeds, flags.out, resume=flags.resume)
-
-
-def read_request(
-    name: str, own_flags: type[JobFlags], arguments: list[str]
-) -> tuple[str, str, Any, dict[str, Any]]:
-    """Reads `ALGO ENV [FLAGS]`. Gives those two, all flags, and the settings that were typed."""
-    command, usage = f"fastrl {name}", f"fastrl {name} ALGO ENV [FLAGS]"
-    names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
-    flags = arguments[len(names) :]
-    if len(names) > 2:
-        raise UsageError(f"unexpected argument {names[2]!r}; usage: {usage}")
-
-    # The algorithm decides which flags exist, and a config file may be what names it.
-    finder = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", type=Path)
-    path = finder.parse_known_args(flags)[0].config
-    file = NO_FILE if path is None else read_config_file(path.expanduser())
-    algo = names[0] if names else file.algo
-    env = names[1] if len(names) == 2 else file.env
-    if algo is None:
-        raise UsageError(f"name an algorithm ({', '.join(ALGORITHMS)}) first: {usage}")
-    config_type = find_algorithm(algo).config
-    parsed = parse(with_settings(own_flags, config_type), flags, f"{command} {algo} ENV")
-    settings = given_settings(parsed, config_type, flags)
-    if env is None and "dataset" not in settings | file.settings:
-        raise UsageError(f"name an environment before the flags: {command} {algo} CartPole-v1")
-
-    from fastrl.envs import NO_ENV, runs_user_code
-
-    env = NO_ENV if env is None else env
-    if len(names) < 2 and runs_user_code(env):
-        raise env_only_in_file(path, env, f"{command} {algo} {env} --config {path}")
-    return algo, env, parsed, settings
 
 
 def _overview() -> str:
