@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from fastrl.cli import autotune, commands, export, plot, record, resume, sweep, train
+from fastrl.cli import autotune, evaluate, export, info, plot, record, resume, sweep, train
 from fastrl.errors import TrainingError, UsageError, unknown_name
 from fastrl.runs.machine import GOMP_SPINCOUNT
 from fastrl.version import __version__
@@ -12,14 +12,14 @@ from fastrl.version import __version__
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.train,
     "resume": resume.resume,
-    "eval": commands.evaluate,
+    "eval": evaluate.evaluate,
     "plot": plot.plot,
     "sweep": sweep.sweep,
     "record": record.record,
     "export": export.export,
     "autotune": autotune.autotune,
-    "envs": commands.envs,
-    "info": commands.info,
+    "envs": info.envs,
+    "info": info.info,
 }
 
 

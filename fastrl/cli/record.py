@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff
 
-from fastrl.cli.commands import PlayFlags, WholeNumber, describe_returns
+from fastrl.cli.evaluate import PlayFlags, WholeNumber, describe_returns
 from fastrl.cli.flags import parse
 from fastrl.errors import UsageError
 

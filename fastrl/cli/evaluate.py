@@ -1,4 +1,4 @@
-"""`fastrl eval`, `envs` and `info`. Each imports the library only after its flags are read."""
+"""`fastrl eval`, and what `record` shares with it."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from fastrl.cli.flags import EnvOptions, env_options, named_function, parse
-from fastrl.errors import unknown_name
 
 if TYPE_CHECKING:
     from fastrl.collect.evaluation import Evaluation
@@ -77,51 +76,3 @@ def describe_returns(result: "Evaluation") -> str:
     text = f"return {result.mean_return:,.1f} ± {result.std_return:,.1f} over {episodes}{success}"
     before = result.metrics().get("return_before")
     return text if before is None else f"{text}; {before:,.1f} before adapting to their tasks"
-
-
-@dataclass(frozen=True)
-class _EnvsFlags:
-    """List environments, as `fastrl train` takes their names."""
-
-    text: Positional[str] = ""
-    """Only the names that contain this, in any letter case."""
-
-
-def envs(arguments: list[str]) -> None:
-    """List the environments."""
-    text = parse(_EnvsFlags, arguments, "fastrl envs").text
-    from fastrl.envs import list_envs
-
-    known = list_envs()
-    names = known["envpool"] + known["tasks"] + [f"gym:{name}" for name in known["gymnasium"]]
-    matches = [name for name in names if text.casefold() in name.casefold()]
-    if not matches:
-        raise unknown_name("environment", text, names)
-    print("\n".join(matches))
-
-
-@dataclass(frozen=True)
-class _InfoFlags:
-    """Show versions, the SIMD variant in use, CUDA and the compile cache."""
-
-
-def info(arguments: list[str]) -> None:
-    """Show versions, the SIMD variant, CUDA and the cache."""
-    parse(_InfoFlags, arguments, "fastrl info")
-    import torch
-
-    from fastrl import _core
-    from fastrl.cuda import missing
-    from fastrl.engine.cache import cache_entries, cache_folder
-    from fastrl.engine.compiler import find_cpp_compiler
-    from fastrl.runs.machine import describe_machine
-
-    sizes = [entry.stat().st_size for entry in cache_entries()]
-    lacks = ", and ".join(missing())
-    facts = describe_machine() | {
-        "simd": f"{_core.simd_variant()} (of {', '.join(_core.simd_variants())})",
-        "cuda": lacks or f"{torch.cuda.get_device_name()}, with torch for {torch.version.cuda}",
-        "compiler": find_cpp_compiler() or "none, so updates run eagerly",
-        "cache": f"{cache_folder()} ({len(sizes)} updates, {sum(sizes) / 1e6:.1f} MB)",
-    }
-    print("\n".join(f"{name:<11}{value}" for name, value in facts.items()))
