@@ -16,7 +16,8 @@ from matplotlib.ticker import EngFormatter
 
 from fastrl.errors import UsageError, unknown_name
 from fastrl.files import require_folder_for, written_whole
-from fastrl.runs.curves import StoredRun, labelled_sets, read_runs
+from fastrl.runs.curves import StoredRun, read_runs
+from fastrl.runs.labels import labelled_sets
 from fastrl.runs.statistics import estimate
 from fastrl.spec import Array
 
