@@ -11,7 +11,7 @@ from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Encoder
 from fastrl.runs.folder import Checkpoint, RunFolder
-from fastrl.training.meta import Adapter
+from fastrl.training.adapting import Adapter
 
 
 def adapt(

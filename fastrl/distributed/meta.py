@@ -11,8 +11,9 @@ from fastrl.collect.tasks import Play, Round, TaskPlayer
 from fastrl.distributed.briefing import Assignment, Launcher
 from fastrl.distributed.samplers import ROLLOUT_FIELDS
 from fastrl.spec import Array
+from fastrl.training.adapting import open_family
 from fastrl.training.job import Job
-from fastrl.training.meta import MetaLoop, open_family
+from fastrl.training.meta import MetaLoop
 
 
 def _task_sampler(given: Assignment, closing: ExitStack) -> Play:

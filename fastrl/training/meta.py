@@ -1,47 +1,24 @@
-"""The loop over families of tasks, and adapting a policy to tasks that it has not seen."""
+"""The loop over families of tasks."""
 
-import copy
 import statistics
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from fastrl.algorithms.adaptation import Adaptation
 from fastrl.algorithms.learner import Saved, empty_rollout
 from fastrl.algorithms.maml import MAML
-from fastrl.collect.evaluation import Evaluation, success_rate
 from fastrl.collect.stopwatch import Stopwatch
-from fastrl.collect.tasks import Play, TaskPlayer, load_flattened
+from fastrl.collect.tasks import Play, TaskPlayer
 from fastrl.config.base import RunConfig
 from fastrl.config.meta import MAMLConfig
 from fastrl.engine import Meter
 from fastrl.envs import EnvSource, Episode
-from fastrl.envs.tasks import Family
-from fastrl.errors import TrainingError, UsageError
 from fastrl.nets.policy import Policy
-from fastrl.spec import Array
+from fastrl.training.adapting import Adapter, open_family, task_seeds
 from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate, Loop
 from fastrl.training.seeds import Stream
-from fastrl.training.threads import env_cores
-
-
-def open_family(source: EnvSource, config: MAMLConfig) -> Family:
-    return Family(
-        source,
-        options=config.env_option,
-        max_episode_steps=config.max_episode_steps,
-        history=config.history,
-        threads=config.env_threads or env_cores(config),
-    )
-
-
-def _seeds(rng: np.random.Generator, count: int) -> list[int]:
-    return rng.integers(2**63, size=count).tolist()
 
 
 class MetaLoop(Loop):
@@ -83,7 +60,9 @@ class MetaLoop(Loop):
         tasks = self.family.sample(rng, config.tasks)
         weights, rounds, batches = adaptation.start(config.tasks), [], []
         for step in range(config.inner_steps + 1):
-            rounds.append(self._play(tasks, adaptation.flattened(weights), _seeds(rng, len(tasks))))
+            rounds.append(
+                self._play(tasks, adaptation.flattened(weights), task_seeds(rng, len(tasks)))
+            )
             batches.append(adaptation.batch_of(rounds[-1].rollout, len(tasks)))
             if step < config.inner_steps:
                 weights = adaptation.step_each(weights, batches[-1])
@@ -112,64 +91,3 @@ class MetaLoop(Loop):
     def evaluator_for(cls, policy: Policy, env: EnvSource, config: RunConfig) -> Evaluate:
         assert isinstance(config, MAMLConfig)
         return Adapter(policy, env, config).evaluate
-
-
-@dataclass(frozen=True, kw_only=True)
-class MetaEvaluation(Evaluation):
-    """An entry for each held-out task. All but `returns_before` are after adapting to it."""
-
-    returns_before: list[float]
-
-    def metrics(self) -> dict[str, float]:
-        return super().metrics() | {"return_before": statistics.fmean(self.returns_before)}
-
-
-class Adapter:
-    """Adapts copies of a policy, which it leaves as it is."""
-
-    def __init__(self, policy: Policy, source: EnvSource, config: MAMLConfig) -> None:
-        self._policy = policy
-        self._config = config
-        self._family = family = open_family(source, config)
-        if family.spec != policy.spec:
-            raise UsageError(
-                f"the policy is for {policy.spec}, but {family.name} has {family.spec}"
-            )
-        self._adaptation = Adaptation(policy, config)
-        self._explore = TaskPlayer(family, policy, episodes=config.episodes, copies=config.num_envs)
-        self._score = TaskPlayer(family, policy, episodes=1, copies=1, samples=False)
-
-    def adapted(self, task: Any) -> Policy:
-        policy = copy.deepcopy(self._policy)
-        load_flattened(policy, self._weights([task], Stream.ACTOR.rng(self._config.seed))[0])
-        return policy
-
-    def evaluate(self, stream: Stream) -> MetaEvaluation:
-        config, adaptation, rng = self._config, self._adaptation, stream.rng(self._config.seed)
-        held_out = self._family.sample(rng, config.eval_episodes, held_out=True)
-        starts = _seeds(rng, len(held_out))  # The same before and after.
-        before, after = [], []
-        for first in range(0, len(held_out), config.tasks):
-            tasks, seeds = (each[first : first + config.tasks] for each in (held_out, starts))
-            initial = adaptation.flattened(adaptation.start(len(tasks)))
-            before += self._score(tasks, initial, seeds).episodes
-            after += self._score(tasks, self._weights(tasks, rng), seeds).episodes
-        return MetaEvaluation(
-            returns=[episode.score for episode in after],
-            lengths=[episode.length for episode in after],
-            success_rate=success_rate(after),
-            returns_before=[episode.score for episode in before],
-        )
-
-    def _weights(self, tasks: Sequence[Any], rng: np.random.Generator) -> Array:
-        adaptation = self._adaptation
-        weights = adaptation.start(len(tasks))
-        for _ in range(self._config.adaptation_steps):
-            played = self._explore(tasks, adaptation.flattened(weights), _seeds(rng, len(tasks)))
-            try:
-                weights = adaptation.step_each(
-                    weights, adaptation.batch_of(played.rollout, len(tasks))
-                )
-            except FloatingPointError as error:
-                raise TrainingError(str(error)) from error
-        return adaptation.flattened(weights)
