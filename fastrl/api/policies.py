@@ -10,7 +10,7 @@ from fastrl.nets.trunk import Encoder
 from fastrl.runs.checkpoints import open_checkpoint
 from fastrl.runs.folder import Checkpoint, RunFolder
 from fastrl.training.loop import loop_type
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 
 
 def load_policy(

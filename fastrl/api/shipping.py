@@ -15,7 +15,7 @@ from fastrl.runs.onnx_file import write_onnx
 from fastrl.runs.video import video_writer
 from fastrl.runs.window import window
 from fastrl.training.environments import Evaluator
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 
 
 def export(

@@ -98,7 +98,7 @@ class OffPolicyConfig(ReplayClusterConfig):
             return OFFLINE_LOOP
         if self.workers:
             return "fastrl.distributed.loops:OffPolicyOnWorkers"
-        return "fastrl.training.loops:OffPolicyLoop"
+        return "fastrl.training.online:OffPolicyLoop"
 
     @property
     def rows_per_update(self) -> int:

@@ -21,7 +21,7 @@ class RolloutConfig(ClusterConfig):
     def loop(self) -> str:
         if self.workers:
             return "fastrl.distributed.loops:OnPolicyOnWorkers"
-        return "fastrl.training.loops:OnPolicyLoop"
+        return "fastrl.training.online:OnPolicyLoop"
 
     @property
     def rows_per_update(self) -> int:

@@ -17,7 +17,7 @@ from fastrl.nets.architecture import Architecture
 from fastrl.nets.policy import Policy
 from fastrl.spec import EnvSpec
 from fastrl.training.job import Job
-from fastrl.training.seeds import seed_of_process
+from fastrl.training.streams import seed_of_process
 
 
 def _cpus_per_worker(config: ClusterConfig) -> int:

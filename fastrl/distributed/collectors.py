@@ -22,7 +22,7 @@ from fastrl.distributed.samplers import RolloutPart, TransitionPart
 from fastrl.distributed.sharing import Tally, Weights, parts_of
 from fastrl.nets.policy import Policy
 from fastrl.spec import Array, Observations
-from fastrl.training.seeds import Stream, seed_of_process
+from fastrl.training.streams import Stream, seed_of_process
 
 # One to work on and one waiting, so that a worker never rests while the learner keeps up.
 _TRANSITION_TASKS = 2

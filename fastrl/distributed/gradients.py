@@ -17,7 +17,7 @@ from fastrl.distributed.loops import OnWorkers
 from fastrl.distributed.sharing import Report, Weights, normalizers_of, report_of
 from fastrl.nets.normalizer import Normalizer
 from fastrl.spec import Array
-from fastrl.training.loops import OnPolicyLoop
+from fastrl.training.online import OnPolicyLoop
 
 
 class GradientPart(NamedTuple):

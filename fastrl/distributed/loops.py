@@ -21,7 +21,7 @@ from fastrl.nets.policy import Policy
 from fastrl.training.environments import open_training_envs
 from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate
-from fastrl.training.loops import EnvLoop, OffPolicyLoop, OnPolicyLoop
+from fastrl.training.online import EnvLoop, OffPolicyLoop, OnPolicyLoop
 
 
 class OnWorkers(EnvLoop):
@@ -80,7 +80,7 @@ class OffPolicyOnWorkers(OnWorkers, OffPolicyLoop):
     role = TransitionSampler
 
     def make_collector(self, fleet: Fleet) -> TransitionsFromWorkers:
-        first_step, buffer = self.job.first_step, self._replay.buffer
+        first_step, buffer = self.job.first_step, self._feeder.buffer
         return TransitionsFromWorkers(fleet, self.learner, first_step, self._config, buffer)
 
     def advance(self) -> None:

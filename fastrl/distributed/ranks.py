@@ -21,10 +21,10 @@ from fastrl.runs.machine import usable_cores
 from fastrl.runs.state import State, gather, put_back, slots_of
 from fastrl.training.job import Job
 from fastrl.training.loop import Loop, prepared
-from fastrl.training.loops import OnPolicyLoop
+from fastrl.training.online import OnPolicyLoop
 from fastrl.training.run import Run
-from fastrl.training.seeds import seed_of_process
 from fastrl.training.signals import Signals
+from fastrl.training.streams import seed_of_process
 
 
 def on_all_ranks(job: Job, train: Callable[[Job], Run]) -> Run:

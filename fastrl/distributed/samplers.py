@@ -17,7 +17,7 @@ from fastrl.distributed.sharing import Report, Weights, report_of
 from fastrl.envs import Step
 from fastrl.spec import Array, Observations
 from fastrl.training.environments import Evaluator, open_training_envs
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 
 ROLLOUT_FIELDS = "action", "log_prob", *Step._fields[1:]
 

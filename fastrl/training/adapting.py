@@ -17,7 +17,7 @@ from fastrl.envs.tasks import Family
 from fastrl.errors import TrainingError, UsageError
 from fastrl.nets.policy import Policy
 from fastrl.spec import Array
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 from fastrl.training.threads import env_cores
 
 

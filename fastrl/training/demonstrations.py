@@ -8,7 +8,7 @@ from fastrl.datasets.playing import roll_out
 from fastrl.envs import EnvSource
 from fastrl.nets.policy import Policy
 from fastrl.training.environments import Evaluator
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 
 
 def demonstrate(

@@ -10,7 +10,7 @@ from fastrl.envs.rendered import Viewer
 from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
 from fastrl.spec import EnvSpec
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 from fastrl.training.threads import env_cores
 
 MAX_EVALUATION_ENVS = 20

@@ -21,7 +21,7 @@ from fastrl.spec import EnvSpec
 from fastrl.training.environments import Evaluator
 from fastrl.training.job import Job
 from fastrl.training.placing import choose_placement
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 from fastrl.training.threads import learner_threads, torch_threads
 
 Evaluate: TypeAlias = Callable[[Stream], Evaluation]

@@ -18,7 +18,7 @@ from fastrl.nets.policy import Policy
 from fastrl.training.adapting import Adapter, open_family, task_seeds
 from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate, Loop
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 
 
 class MetaLoop(Loop):

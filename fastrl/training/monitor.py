@@ -16,7 +16,7 @@ from fastrl.runs.metrics import MetricsLog
 from fastrl.training.loop import Evaluate, Loop
 from fastrl.training.run import Run, TransitionBatch, overriding
 from fastrl.training.saving import Saver
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 from fastrl.training.transition_tap import TransitionTap
 
 _MAX_DEFAULT_LOG_PERIOD = 50_000

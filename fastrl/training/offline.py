@@ -88,24 +88,24 @@ class OfflineLoop(DatasetLoop):
         super().__init__(job, closing, dataset, config.dataset)
         rows = max(len(dataset), config.n_step)
         whole = replace(config, num_envs=1, collect="sync", buffer_size=rows)
-        task = envs or _TaskOfData(dataset.spec, config.dataset)
-        self._replay = replay = make_feeder(whole, task, job.goal_reward, self.place, dataset)
-        self.learner = self.make_learner(replay.transitions, replay.around)
+        facts = envs or _FactsOfData(dataset.spec, config.dataset)
+        self._feeder = feeder = make_feeder(whole, facts, job.goal_reward, self.place, dataset)
+        self.learner = self.make_learner(feeder.transitions, feeder.around)
         standardize_by(self.learner.policy, dataset)
 
     def advance(self) -> None:
         self.learner.begin_burst(self.steps)
-        self._replay.feed(self._update, 1, self.steps)
+        self._feeder.feed(self._update, 1, self.steps)
 
     @property
     def sampler(self) -> Array:
         """The buffer's random stream and priorities, in an array that restoring refills."""
-        self._sampler = self._replay.buffer._save_sampler()
+        self._sampler = self._feeder.buffer._save_sampler()
         return self._sampler
 
     def after_restore(self) -> None:
         super().after_restore()
-        self._replay.buffer._load_sampler(self._sampler)
+        self._feeder.buffer._load_sampler(self._sampler)
 
 
 class CloningLoop(DatasetLoop):
@@ -161,7 +161,7 @@ def _one_env(job: Job, closing: ExitStack) -> Envs | None:
     return closing.enter_context(open_training_envs(job.env, config))
 
 
-class _TaskOfData:
+class _FactsOfData:
     def __init__(self, spec: EnvSpec, source: str) -> None:
         self.spec, self.name = spec, f"the dataset {source}"
 

@@ -19,7 +19,7 @@ from fastrl.errors import UsageError
 from fastrl.spec import GOAL_KEYS, Array, EnvSpec
 from fastrl.training.feeders import DeviceFeeder, Feeder, PrefetchingFeeder, blank_batch
 from fastrl.training.filling import fill
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 
 _MOST_OF_GPU = 0.6  # Of its free memory. The rest is for updates, and for episodes' first frames.
 _ROW_BYTES = 64  # A generous figure for a transition's reward, flags, links and priority.
@@ -27,7 +27,7 @@ _ROW_BYTES = 64  # A generous figure for a transition's reward, flags, links and
 logger = logging.getLogger(__name__)
 
 
-class Task(Protocol):
+class EnvFacts(Protocol):
     """What a buffer needs to know of the environments."""
 
     name: str
@@ -38,7 +38,7 @@ class Task(Protocol):
 
 def make_feeder(
     config: OffPolicyConfig,
-    envs: Task,
+    envs: EnvFacts,
     goal_reward: GoalReward | None,
     place: Placement,
     dataset: Dataset | None,
@@ -59,7 +59,7 @@ def make_feeder(
 
 def _empty_feeder(
     config: OffPolicyConfig,
-    envs: Task,
+    envs: EnvFacts,
     goal_reward: GoalReward | None,
     place: Placement,
     needed: int,
@@ -91,7 +91,7 @@ def _as_large_as_fits(
 
 def _make_buffer(
     config: OffPolicyConfig,
-    envs: Task,
+    envs: EnvFacts,
     reward: GoalReward | None,
     capacity: int,
     device: Any = "cpu",
@@ -130,7 +130,7 @@ def _is_reached(reward: GoalReward, achieved: Array, desired: Array) -> Array:
     return reward(achieved, desired) >= reward(desired, desired)
 
 
-def _hindsight_reward(envs: Task, given: GoalReward | None) -> GoalReward:
+def _hindsight_reward(envs: EnvFacts, given: GoalReward | None) -> GoalReward:
     if not envs.spec.has_goals:
         raise UsageError(
             f"her needs observations with an {' and a '.join(GOAL_KEYS)} of one shape and dtype, "

@@ -24,8 +24,8 @@ from fastrl.training.loop import Loop, prepared
 from fastrl.training.monitor import Monitor
 from fastrl.training.run import Run, overriding
 from fastrl.training.saving import Saver, restore
-from fastrl.training.seeds import Stream
 from fastrl.training.signals import Interrupted, Signals
+from fastrl.training.streams import Stream
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from fastrl.config.recipe import layer_config
 from fastrl.distributed.sharing import normalizers_of
 from fastrl.errors import TrainingError, UsageError
 from fastrl.nets.normalizer import Normalizer, TensorNormalizer
-from fastrl.training.loops import OffPolicyLoop
+from fastrl.training.online import OffPolicyLoop
 
 ON_POLICY = {"workers": 2, "num_envs": 4, "horizon": 7, "steps": 150, "hidden": (8,)}
 OFF_POLICY = {"workers": 2, "num_envs": 4, "steps": 200, "hidden": (8,), "sync_every": 5}

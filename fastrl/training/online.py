@@ -26,7 +26,7 @@ from fastrl.training.filling import standardize_by
 from fastrl.training.job import Job
 from fastrl.training.loop import Evaluate, Loop
 from fastrl.training.replay import make_feeder
-from fastrl.training.seeds import Stream
+from fastrl.training.streams import Stream
 
 _LEAST_ROW_BYTES = 16
 
@@ -141,25 +141,25 @@ class OffPolicyLoop(EnvLoop):
         assert isinstance(job.recipe.config, OffPolicyConfig)
         self._config = config = job.recipe.config
         prefill = None if config.prefill is None else read_dataset(config.prefill, self.spec)
-        replay = make_feeder(config, self.own_envs, job.goal_reward, self.place, prefill)
-        self._replay, self.buffer = replay, replay.buffer
-        self.learner = self.make_learner(replay.transitions, replay.around)
+        feeder = make_feeder(config, self.own_envs, job.goal_reward, self.place, prefill)
+        self._feeder, self.buffer = feeder, feeder.buffer
+        self.learner = self.make_learner(feeder.transitions, feeder.around)
         if prefill is not None:
             standardize_by(self.learner.policy, prefill)
         in_turns = partial(TransitionCollector, config=config)
         self.begin_collecting(closing, in_turns, AsyncTransitionCollector)
         self._lap = self.stopwatch.lap
         # Only a run that was resumed without its buffer has fewer when updates are owed.
-        self._least_stored = min(config.learning_starts, replay.buffer.capacity // 2)
+        self._least_stored = min(config.learning_starts, feeder.buffer.capacity // 2)
 
     def advance(self) -> None:
-        self.collector.collect(out=self._replay.intake)
+        self.collector.collect(out=self._feeder.intake)
         steps = self.collector.env_steps
         owed = self._config.updates_due(steps) - self.learner.gradient_steps
-        buffer = self._replay.buffer
+        buffer = self._feeder.buffer
         if owed and buffer.num_drawable and len(buffer) >= self._least_stored:
             self.learner.begin_burst(steps)
-            self._replay.feed(self._update, owed, steps)
+            self._feeder.feed(self._update, owed, steps)
 
     def pop_metrics(self) -> dict[str, float]:
         config, steps = self._config, self.collector.env_steps
