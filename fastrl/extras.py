@@ -8,7 +8,7 @@ from fastrl.errors import UsageError
 # The extra in pyproject.toml that installs each.
 _EXTRAS = {
     **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "export"),
-    **dict.fromkeys(("imageio", "imageio_ffmpeg", "pygame"), "video"),
+    **dict.fromkeys(("imageio_ffmpeg", "pygame"), "video"),
     **dict.fromkeys(("minari", "h5py", "PIL"), "datasets"),
     "optuna": "sweep",
     "ray": "ray",

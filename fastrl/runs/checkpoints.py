@@ -96,10 +96,6 @@ def _require_within_limits(spec: EnvSpec, architecture: Architecture) -> None:
         raise ValueError(f"the limits are {_MAX_INPUTS:,} inputs and {MAX_LAYERS} layers")
 
 
-def read_policy(path: Path, encoder: Encoder | None) -> Policy:
-    return Stored(path).policy(encoder)
-
-
 def open_checkpoint(folder: RunFolder, which: Checkpoint, *, with_state: bool = False) -> Stored:
     """If the last is damaged, this names it and gives the one before."""
     paths = [folder.checkpoint(which)]
