@@ -49,6 +49,11 @@ class DiscreteActions:
     def width(self) -> int:
         return len(self.sizes)
 
+    @property
+    def offsets(self) -> Array:
+        """Where each choice's values begin in a mask."""
+        return np.cumsum((0, *self.sizes[:-1]))
+
     def to_env(self, indices: Array) -> Array:
         """[N, width] -> [N, *shape], as the environment accepts them."""
         actions = indices + self.starts if any(self.starts) else indices

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastrl.algorithms.actor_critic import ActorCritic
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.nets.distributions import Categorical, Gaussian
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.normalizer import LIMIT, Normalizer, TensorNormalizer
 from fastrl.returns import gae, vtrace
@@ -46,6 +47,10 @@ class Samples:
     def mean(self, values: Tensor) -> Tensor:
         """Over the real transitions."""
         return masked_mean(values, self.valid)
+
+    def log_ratio(self, distribution: Categorical | Gaussian) -> Tensor:
+        """How much likelier each action is under `distribution` than when it was taken."""
+        return torch.where(self.valid, distribution.log_prob(self.action) - self.log_prob, 0)
 
     def standardized_advantage(self) -> Tensor:
         scaled = standardized(self.advantage, self.valid)

@@ -75,9 +75,7 @@ class PPO:
         batch = self.estimator.samples.take(self.minibatches.rows)
         with training_mode(self.network):
             distribution, value = self.network(batch.obs)
-        log_ratio = torch.where(
-            batch.valid, distribution.log_prob(batch.action) - batch.log_prob, 0
-        )
+        log_ratio = batch.log_ratio(distribution)
         advantage = (
             batch.standardized_advantage() if config.normalize_advantage else batch.advantage
         )

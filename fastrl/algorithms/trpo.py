@@ -37,9 +37,7 @@ class TRPO:
         distribution = self.policy(batch.obs)
         if anchor:
             self._anchor.copy_(distribution.statistics().detach())
-        log_prob = distribution.log_prob(batch.action)
-        log_ratio = torch.where(batch.valid, log_prob - batch.log_prob, 0)
-        loss = surrogate_loss(log_ratio, objective.advantage())
+        loss = surrogate_loss(batch.log_ratio(distribution), objective.advantage())
         loss = loss - objective.entropy_bonus(distribution)
         return batch.mean(loss), batch.mean(distribution.kl_from(self._anchor))
 

@@ -10,9 +10,8 @@ from fastrl.algorithms.learner import Setup
 from fastrl.config.policy_search import TrustRegionConfig
 from fastrl.engine import Meter, Optimizer
 
-_SOLVED = (
-    1e-10  # The squared residual, as a part of the first, at which float32 has no more to give.
-)
+# The squared residual, as a part of the first, at which float32 has no more to give.
+_SOLVED = 1e-10
 
 
 def conjugate_gradient(

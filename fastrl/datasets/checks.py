@@ -65,7 +65,7 @@ def conformed(raw: Dataset, spec: EnvSpec) -> Dataset:
             shape = (sum(actions.sizes),)
             masks = obs[MASK_KEY] = shaped(MASK_KEY, raw.obs[MASK_KEY], shape, bool, frames)
             rows = np.arange(len(raw)) + raw.episode
-            is_legal = masks[rows[:, None], index + np.cumsum((0, *actions.sizes[:-1]))]
+            is_legal = masks[rows[:, None], index + actions.offsets]
             _require(is_legal, action, f"actions must be allowed by {MASK_KEY}", steps)
     reward = shaped("rewards", raw.reward, (), np.float32, steps)
     return replace(raw, spec=spec, obs=obs, action=action, reward=reward)

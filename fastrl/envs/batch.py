@@ -79,7 +79,7 @@ class Envs:
         self._convert: DiscreteConverter | BoxConverter
         if isinstance(actions, DiscreteActions):
             self._convert = DiscreteConverter(actions, simulator.blank_action)
-            self._choice_offsets = np.cumsum((0, *actions.sizes[:-1]))
+            self._choice_offsets = actions.offsets
         else:
             self._convert = BoxConverter(actions, simulator.blank_action)
 

@@ -15,7 +15,7 @@ from fastrl.envs.goals import OwnGoalReward
 from fastrl.envs.gym_reader import ObservationReader, flat_info, info_number
 from fastrl.envs.simulator import SUCCESS_KEYS, GoalReward, Info, Outcome
 from fastrl.errors import TrainingError, UsageError
-from fastrl.spec import Array, Observations
+from fastrl.spec import GOAL_KEYS, Array, Observations
 from fastrl.user_code import user_traceback
 
 
@@ -119,11 +119,9 @@ class GymGroup:
 
     def goal_reward(self) -> GoalReward | None:
         env, fields = self._envs[0], self.spec.fields
-        if {"achieved_goal", "desired_goal"} <= set(fields) and env.has_wrapper_attr(
-            "compute_reward"
-        ):
+        if set(GOAL_KEYS) <= fields.keys() and env.has_wrapper_attr("compute_reward"):
             compute_reward = env.get_wrapper_attr("compute_reward")
-            return OwnGoalReward(compute_reward, fields["achieved_goal"].shape)
+            return OwnGoalReward(compute_reward, fields[GOAL_KEYS[0]].shape)
         return None
 
     def render(self) -> Any:

@@ -47,7 +47,7 @@ def autotune(
             for value in values if name in best and name not in fixed else ():
                 attempt(best | {name: value})
     winner = fastest(*modes)
-    return replace(recipe, config=replace(config, **winner.settings)), winner
+    return job.changed(**winner.settings).recipe, winner
 
 
 def run_trial(job: Job, settings: dict[str, Any], seconds: float) -> Trial:

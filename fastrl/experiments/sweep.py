@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,10 +135,9 @@ class _Search:
 
     def _write_best(self) -> None:
         if best := best_of(self._ended()):
-            recipe = self._job_of(self._optuna.trial.FixedTrial(best.settings)).recipe
-            recipe = replace(recipe, config=replace(recipe.config, time_limit=None))
+            job = self._job_of(self._optuna.trial.FixedTrial(best.settings))
             with written_whole(self._sweep.best_config) as file:
-                file.write(recipe.to_toml().encode())
+                file.write(job.changed(time_limit=None).recipe.to_toml().encode())
 
 
 def best_of(trials: list[Trial]) -> Trial | None:

@@ -81,8 +81,7 @@ def _checked_field(key: str, values: Array, field: FieldSpec) -> Array:
 def _checked_mask(values: Array, spec: EnvSpec) -> Array:
     assert isinstance(spec.actions, DiscreteActions)
     mask = values.astype(bool, order="C")
-    firsts = np.cumsum((0, *spec.actions.sizes[:-1]))
-    empty = ~np.logical_or.reduceat(mask, firsts, axis=1).all(axis=1)
+    empty = ~np.logical_or.reduceat(mask, spec.actions.offsets, axis=1).all(axis=1)
     if empty.any():
         raise UsageError(f"the mask of observation {empty.argmax()} allows no action")
     return mask

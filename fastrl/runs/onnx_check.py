@@ -67,7 +67,7 @@ def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> 
     if isinstance(spec.actions, DiscreteActions) and spec.masked:
         obs[MASK_KEY] = rng.random(obs[MASK_KEY].shape) < 0.5
         sizes = np.array(spec.actions.sizes)
-        legal = sizes.cumsum() - sizes + rng.integers(sizes, size=(rows, len(sizes)))
+        legal = spec.actions.offsets + rng.integers(sizes, size=(rows, len(sizes)))
         np.put_along_axis(obs[MASK_KEY], legal, True, axis=1)
     return obs
 
