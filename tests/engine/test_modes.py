@@ -1,6 +1,7 @@
 """Compiled updates against the same updates run eagerly."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 from learners import CATEGORY, IMAGE, Rig, continuous, discrete, spec_of, vector, weights_of
@@ -60,6 +61,24 @@ def assert_agrees_with_eager(compiler, algo, spec, settings):
 @pytest.mark.parametrize("algo", COMPILED)
 def test_aot_agrees_with_eager(algo):
     assert_agrees_with_eager(Compiler("aot"), algo, *COMPILED[algo])
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_aot_replays_the_kernels_calls(algo, monkeypatch, tmp_path):
+    """Without that the results are the same, only slower. The C++ compiler is left out."""
+    from fastrl.engine import inductor
+
+    load = Mock()
+    monkeypatch.setattr(inductor._LibraryBuilder, "load", load)
+    monkeypatch.setattr(inductor, "write_library", Mock())
+    load.return_value._name = "update.so"
+
+    def generate(update):
+        inductor.build_library(capture(update), tmp_path / "update.zip")
+
+    spec, settings = COMPILED[algo]
+    Rig(algo, spec, compiler=generate, **settings)
+    assert "#define FASTRL_REPLAYS 1" in load.call_args.args[0].splitlines()
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
