@@ -5,13 +5,7 @@ from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from fastrl.cli.flags import (
-    EnvOptions,
-    given_settings,
-    named_functions,
-    parse,
-    with_settings,
-)
+from fastrl.cli.flags import EnvOptions, given_settings, named_functions, parse, with_settings
 from fastrl.config.base import CHANGEABLE
 from fastrl.config.cluster import ClusterConfig
 from fastrl.config.registry import ALGORITHMS

@@ -70,9 +70,8 @@ def sweep(arguments: list[str]) -> None:
     if best := best_of(ended):
         recipe = job.recipe
         names = [recipe.algorithm.name, recipe.env] if runs_user_code(recipe.env) else []
-        print(
-            f"Best is {_line(best)}\nTrain with: {train_command(names, search.best_config, flags)}"
-        )
+        command = train_command(names, search.best_config, flags)
+        print(f"Best is {_line(best)}\nTrain with: {command}")
     elif len(ended) >= trials:
         raise TrainingError("no trial ended with a return")
 
