@@ -78,7 +78,7 @@ class Background:
         with self._changed:
             sent, late = self._sent, self._sent_late
             self._sent = self._sent_late = 0
-        return {"policy_lag": late / sent} if sent else {}
+        return {"async/lag": late / sent} if sent else {}
 
     def stop(self) -> None:
         with self._changed:

@@ -63,7 +63,7 @@ class RunConfig:
 
     hidden: tuple[int, ...] = setting((64, 64), "Hidden layer widths.", low=1, high=MAX_WIDTH)
     activation: Activation = setting("tanh", "Of the hidden layers.")
-    normalize_obs: bool = setting(False, "Standardise vector observations by running statistics.")
+    normalize_obs: bool = setting(False, "Standardise vectors and pixels by running statistics.")
 
     init_from: str | None = setting(None, "Start from the weights of this run or checkpoint.")
     init_optimizer: bool = setting(False, "Take init_from's optimizer state too.")

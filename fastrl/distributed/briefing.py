@@ -71,7 +71,7 @@ class _Briefing:
 
     def __call__(self, index: int, restarts: int, closing: ExitStack) -> Role:
         if self.registered:
-            gymnasium.registry.setdefault(self.registered.id, self.registered)
+            gymnasium.registry[self.registered.id] = self.registered
         policy = Policy(self.spec, self.architecture, self.run.encoder)
         assignment = Assignment(self.run, index, restarts, policy)
         torch.set_num_threads(assignment.config.threads)

@@ -6,10 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrl.nets.normalizer import Normalizer
+from fastrl.nets.normalizer import Normalizer, standardised
 from fastrl.spec import GOAL_KEYS, Array, EnvSpec, FieldSpec, Observations
 
 Tensors: TypeAlias = dict[str, Tensor]
+
+_PER_LEVEL = 1 / 255
+_IMAGE_ROWS = 256
 
 
 def as_tensors(obs: Observations) -> Tensors:
@@ -17,10 +20,10 @@ def as_tensors(obs: Observations) -> Tensors:
 
 
 class Inputs(nn.Module):
-    """Vectors are standardised if asked, categories become one-hot, images [C, H, W] in 0..1.
+    """Categories become one-hot, and images [C, H, W] in 0..1, with history as more channels.
 
-    The result lists the vectors, then the categories, then the images. An image's history
-    becomes more channels.
+    If asked, each number of a vector and each pixel is standardised. The result lists the
+    vectors, then the categories, then the images.
     """
 
     category_column: Tensor
@@ -32,8 +35,14 @@ class Inputs(nn.Module):
         self.vector_keys = spec.keys_of("vector")
         self.category_keys = spec.keys_of("category")
         self.image_keys = spec.keys_of("image")
-        columns = sum(spec.size_of(key) for key in self.vector_keys)
-        self.normalizer = Normalizer(columns) if normalize and columns else None
+        self.columns: dict[str, slice] = {}  # Where each field lies in the normaliser.
+        end = 0
+        for key in self.vector_keys + self.image_keys:
+            self.columns[key] = slice(end, end := end + spec.size_of(key))
+        self.normalizer = Normalizer(end) if normalize and end else None
+        if self.normalizer is not None:
+            for key in self.image_keys:  # Until there are statistics.
+                self.normalizer.scale[self.columns[key]] = _PER_LEVEL
         # Hindsight puts achieved goals in the place of desired ones, which may never vary.
         self._pools_goals = spec.has_goals
 
@@ -49,7 +58,7 @@ class Inputs(nn.Module):
         )
 
     def forward(self, obs: Tensors) -> Tensors:
-        images = {key: _image(obs[key], self.spec.fields[key]) for key in self.image_keys}
+        images = {key: self._image(key, obs[key]) for key in self.image_keys}
         return self._vectors(obs) | self._categories(obs) | images
 
     def observe(self, obs: Observations, valid: Array | None = None) -> None:
@@ -61,8 +70,15 @@ class Inputs(nn.Module):
             achieved, desired = GOAL_KEYS
             batches.append(obs | {achieved: obs[desired], desired: obs[achieved]})
         for batch in batches:
-            parts = [batch[key].reshape(len(batch[key]), -1) for key in self.vector_keys]
-            self.normalizer.update(parts[0] if len(parts) == 1 else np.hstack(parts), valid)
+            parts = [batch[key].reshape(len(batch[key]), -1) for key in self.columns]
+            if len(parts) == 1:
+                self.normalizer.update(parts[0], valid)
+                continue
+            # Joining widens pixels to the vectors' dtype, so they go a few rows at a time.
+            step = _IMAGE_ROWS if self.image_keys else max(len(parts[0]), 1)
+            for rows in (slice(at, at + step) for at in range(0, max(len(parts[0]), 1), step)):
+                joined = np.hstack([part[rows] for part in parts])
+                self.normalizer.update(joined, None if valid is None else valid[rows])
 
     def example(self) -> Tensors:
         """A prepared batch, from which layers learn their input sizes."""
@@ -70,11 +86,24 @@ class Inputs(nn.Module):
 
     def _vectors(self, obs: Tensors) -> Tensors:
         vectors = {key: obs[key].float() for key in self.vector_keys}
-        if self.normalizer is None:
+        if self.normalizer is None or not vectors:
             return vectors
-        joined = self.normalizer(join(list(vectors.values())))
+        own = slice(self.columns[self.vector_keys[-1]].stop)
+        mean, scale = self.normalizer.mean[own], self.normalizer.scale[own]
+        joined = standardised(join(list(vectors.values())), mean, scale)
         parts = joined.split([self.spec.size_of(key) for key in vectors], dim=1)
         return {key: part.view_as(obs[key]) for key, part in zip(vectors, parts, strict=True)}
+
+    def _image(self, key: str, pixels: Tensor) -> Tensor:
+        field = self.spec.fields[key]
+        levels = _as_channels(pixels, field).float()
+        if self.normalizer is None:
+            return levels * _PER_LEVEL
+        mean, scale = (
+            _as_channels(each[self.columns[key]].view(1, *pixels.shape[1:]), field)
+            for each in (self.normalizer.mean, self.normalizer.scale)
+        )
+        return standardised(levels, mean, scale)
 
     def _categories(self, obs: Tensors) -> Tensors:
         if not self.category_keys:
@@ -92,8 +121,8 @@ def join(parts: list[Tensor]) -> Tensor:
     return rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
 
 
-def _image(pixels: Tensor, field: FieldSpec) -> Tensor:
+def _as_channels(pixels: Tensor, field: FieldSpec) -> Tensor:
     if field.channels_last:
         pixels = pixels.movedim(-1, -3)
     pixels = pixels.reshape(pixels.shape[0], -1, *pixels.shape[-2:])
-    return pixels.contiguous(memory_format=torch.channels_last).float() * (1 / 255)
+    return pixels.contiguous(memory_format=torch.channels_last)

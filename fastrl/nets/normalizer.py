@@ -14,6 +14,10 @@ LIMIT = 10.0  # Standardised values are cut off at this many deviations.
 _EPSILON = 1e-8
 
 
+def standardised(values: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    return ((values - mean) * scale).clamp(-LIMIT, LIMIT)
+
+
 class Normalizer(Placed):
     """Standardises columns by all that `update` has seen. Acting does not change it."""
 
@@ -31,7 +35,7 @@ class Normalizer(Placed):
         self.register_buffer("scale", torch.ones(columns))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) * self.scale).clamp(-LIMIT, LIMIT)
+        return standardised(values, self.mean, self.scale)
 
     def update(self, values: Any, valid: Any = None) -> None:
         """Takes in the valid rows of [B, columns]."""

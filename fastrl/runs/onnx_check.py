@@ -44,7 +44,6 @@ def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> 
     """Vectors lie where the normaliser has seen them; elsewhere it would clip them all alike."""
     spec, normalizer = policy.spec, policy.inputs.normalizer
     obs = spec.zeros(rows)
-    first_column = 0
     values: Array
     for key, field in spec.fields.items():
         shape, dtype = obs[key].shape, obs[key].dtype
@@ -56,7 +55,7 @@ def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> 
         else:
             values = rng.standard_normal((rows, spec.size_of(key)))
             if normalizer is not None and key in policy.inputs.vector_keys:
-                own = slice(first_column, first_column := first_column + spec.size_of(key))
+                own = policy.inputs.columns[key]
                 values = normalizer.mean.numpy()[own] + values / normalizer.scale.numpy()[own]
             if dtype.kind == "b":
                 values = values > 0.5

@@ -72,7 +72,7 @@ def test_actions_come_from_a_whole_policy_at_most_one_update_old(stack):
         assert envs.steps <= (version + 2) * 20
     assert set(np.unique(lags)) == {0, 1}
     # It has also counted the next rollout, which is nearly all late.
-    logged = collector.background.pop_metrics()["policy_lag"]
+    logged = collector.background.pop_metrics()["async/lag"]
     assert logged == pytest.approx((np.sum(lags) + 20) / (9 * 20), abs=0.03)
 
 

@@ -41,8 +41,8 @@ def test_ppo_learns_cartpole_on_envpool(train):
     settings = {"num_envs": 16, "horizon": 32, "epochs": 5, "lr": 2e-3, "log_every": 2000}
     run = train("ppo", "CartPole-v1", collect="async", steps=16_000, **settings)
     assert max(logged(run, "episode/return")) > 70  # Random play gets 22.
-    assert all(0 <= lag <= 1 for lag in logged(run, "policy_lag"))
-    assert max(logged(run, "policy_lag")) > 0
+    assert all(0 <= lag <= 1 for lag in logged(run, "async/lag"))
+    assert max(logged(run, "async/lag")) > 0
 
 
 @pytest.mark.parametrize(("algo", "env"), [("dqn", "CartPole-v1"), ("sac", "Pendulum-v1")])

@@ -1,3 +1,4 @@
+import fnmatch
 import tomllib
 from importlib import resources
 
@@ -6,7 +7,7 @@ import pytest
 
 from fastrl import UsageError
 from fastrl.config import A2CConfig, DQNConfig, PPOConfig
-from fastrl.config.recipe import Recipe, layer_config, read_config_file
+from fastrl.config.recipe import Recipe, layer_config, preset_for, read_config_file
 from fastrl.config.registry import ALGORITHMS, find_algorithm
 from fastrl.config.settings import settings_of
 
@@ -128,8 +129,33 @@ def test_every_preset_is_valid_and_names_something_real(algo):
     from fastrl.envs import env_family, list_envs
 
     ids = list_envs()
-    known = {*ids["envpool"], *ids["tasks"], *map(env_family, ["Pong-v5", "Hopper-v5"])}
+    known = {*ids["envpool"], *ids["tasks"], *map(env_family, ids["envpool"])}
     presets = tomllib.loads((resources.files("fastrl.config") / f"presets/{algo}.toml").read_text())
-    assert presets.keys() <= known
-    for name in presets:
+    for name, table in presets.items():
+        assert fnmatch.filter(known, name)
+        assert preset_for(algo, name, None) == table, "an earlier pattern hides it"
         assert layer_config(algo, name, keywords={}) != find_algorithm(algo).config()
+
+
+def test_an_env_gets_its_own_preset_or_a_patterns_or_its_familys_and_no_mixture():
+    def steps(algo, env, family=None):
+        return preset_for(algo, env, family).get("steps")
+
+    assert steps("sac", "FetchReach-v4", "mujoco.robotics") == 20_000
+    assert steps("sac", "FetchPush-v4", "mujoco.robotics") == 1_000_000
+    assert steps("sac", "AdroitHandDoor-v1", "mujoco.robotics") is None  # It has no goals.
+    assert preset_for("ppo", "MountainCar-v0", "classic_control")["normalize_obs"]
+    assert "normalize_obs" not in preset_for("ppo", "CartPole-v1", "classic_control")
+    assert preset_for("ppo", "gym:Hopper-v5", None) == preset_for("ppo", "Hopper-v5", "mujoco.gym")
+
+
+def test_ppo_has_the_policy_network_of_a_clone():
+    from fastrl.envs import env_family, list_envs
+
+    def network(algo, env):
+        config = layer_config(algo, env, family=env_family(env), keywords={})
+        return config.hidden, config.activation, config.normalize_obs, config.env_option
+
+    by_preset = {str(preset_for("ppo", e, env_family(e))): e for e in list_envs()["envpool"]}
+    assert len(by_preset) > 10
+    assert [e for e in by_preset.values() if network("ppo", e) != network("bc", e)] == []

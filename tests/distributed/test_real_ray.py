@@ -6,9 +6,11 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium
 import pytest
 from ray_nodes import (
     assert_on_loopback,
@@ -22,6 +24,7 @@ from ray_nodes import (
 import fastrl
 from fastrl.distributed.connection import Connection, connected
 from fastrl.errors import TrainingError, UsageError
+from fastrl.runs.curves import read_runs
 from fastrl.runs.folder import RunFolder
 from fastrl.training.signals import Interrupted
 
@@ -60,6 +63,14 @@ def learn_cartpole(train, cluster, algo, trouble, **settings):
     assert any("episode/return" in row for row in trial.rows)
     wait_until(lambda: not cluster.workers(), 30)
     return trial.rows
+
+
+def test_workers_get_an_id_as_the_script_registered_it_again(train, cluster, monkeypatch):
+    short = replace(gymnasium.spec("CartPole-v1"), max_episode_steps=3)
+    monkeypatch.setitem(gymnasium.registry, short.id, short)
+    run = train("a2c", "gym:CartPole-v1", steps=400, workers=1, ray_address=cluster.address)
+    assert set(read_runs([run.path])[0].curve("steps", "episode/length")[1]) == {3}
+    wait_until(lambda: not cluster.workers(), 30)
 
 
 def test_ppo_learns_while_a_worker_is_killed(train, cluster):

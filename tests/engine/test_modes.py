@@ -28,7 +28,7 @@ COMPILED = {
     ),
     "a2c": (
         spec_of(continuous(2), IMAGE),
-        ROLLOUT | {"shared_trunk": True, "optimizer": "sgd", "lr": 0.01},
+        ROLLOUT | {"shared_trunk": True, "optimizer": "sgd", "lr": 0.01, "normalize_obs": True},
     ),
     "dqn": (spec_of(discrete(3, masked=True)), REPLAY | {"dueling": True, "target_every": None}),
     "td3": (spec_of(continuous(2)), REPLAY | {"max_return": 0.5}),

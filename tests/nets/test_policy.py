@@ -81,6 +81,25 @@ def test_both_image_layouts_give_the_same_input():
     assert_array_equal(*results)
 
 
+@pytest.mark.parametrize("others", [{}, MIXED], ids=["alone", "beside vectors"])
+def test_each_pixel_is_standardised_by_its_own_valid_rows(others):
+    spec = spec_of(discrete(2), history=2, view=IMAGE, **others)
+    rng = np.random.default_rng(0)
+    obs, valid = random_obs(spec, rng, 300), rng.random(300) < 0.8
+    obs["view"][:, :, 0] = 87  # A background that never changes.
+    inputs, plain = (Inputs(spec, normalize=normalize) for normalize in (True, False))
+    assert_array_equal(inputs(as_tensors(obs))["view"], plain(as_tensors(obs))["view"])
+
+    inputs.observe(obs, valid)
+    prepared = inputs(as_tensors(obs))
+    for key in obs.keys() - {"kind"}:
+        seen = obs[key][valid].astype(float)
+        expected = (obs[key] - seen.mean(0)) / np.sqrt(seen.var(0) + 1e-8)
+        if key == "view":
+            expected = np.moveaxis(expected, -1, 2).reshape(300, 6, 36, 40)
+        assert_allclose(prepared[key], expected, atol=1e-4)
+
+
 def test_act_gives_what_the_env_accepts():
     policy = Rig("ppo", spec_of(continuous(2, 0.0, 5.0, "float64")), initial_log_std=2).policy
     rng = np.random.default_rng(0)

@@ -37,7 +37,7 @@ CASES = {
     "ppo-masks": ("ppo", spec_of(discrete(3, 2, masked=True), **_MIXED), _EPOCHS),
     "ppo-adaptive": ("ppo", spec_of(discrete(3)), _EPOCHS | {"lr_schedule": "adaptive"}),
     "a2c-vtrace": ("a2c", spec_of(continuous(2)), _ROLLOUT | {"collect": "async"}),
-    "a2c-cnn": ("a2c", spec_of(discrete(3), IMAGE), _ROLLOUT),
+    "a2c-cnn": ("a2c", spec_of(discrete(3), IMAGE), _ROLLOUT | {"normalize_obs": True}),
     "dqn": ("dqn", spec_of(discrete(3, masked=True)), _PRIORITIZED | {"dueling": True}),
     "dqn-sarsa": ("dqn", spec_of(discrete(3)), _REPLAY | {"target": "sarsa", "target_every": 2}),
     "ddpg": ("ddpg", spec_of(continuous(2)), _REPLAY | {"normalize_obs": True}),

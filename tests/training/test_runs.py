@@ -139,7 +139,7 @@ def test_a_falling_learning_rate_leaves_some_for_the_last_burst(train):
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_atari_trains_on_stacked_frames(train, algo):
     sizes = {"horizon": 8, "epochs": 1} if algo == "ppo" else {"learning_starts": 12}
-    run = train(algo, "Pong-v5", preset="auto", steps=16, num_envs=2, max_episode_steps=9, **sizes)
+    run = train(algo, "Qbert-v5", preset="auto", steps=16, num_envs=2, max_episode_steps=9, **sizes)
     assert run.summary["gradient_steps"] == 1
     assert fastrl.load_policy(run.path).act(np.zeros((4, 84, 84), np.uint8)) in range(6)
 
