@@ -27,31 +27,44 @@ class Row(NamedTuple):
 ASYNC = (("collect", "async"),)
 BF16 = (("precision", "bf16"),)
 
-TABLES = {
-    "Preset": [
-        *(Row(algo, "CartPole-v1", 475, "500") for algo in ("ppo", "a2c", "dqn")),
-        Row("ppo", "Acrobot-v1", -90, "-74"),
-        Row("dqn", "Acrobot-v1", -90, "-77"),
-        Row("ppo", "Pendulum-v1", -200, "-172"),
-        *(Row(algo, "Pendulum-v1", -200, "-152 to -157") for algo in ("ddpg", "td3", "sac")),
-        Row("ppo", "LunarLander-v3", 240, "242 (v2)"),
-        Row("dqn", "LunarLander-v3", 200, "154 at 100k (v2)"),
-        *(Row(algo, "FetchReach-v4", 0.95) for algo in ("ddpg", "sac")),
-        Row("ppo", "HalfCheetah-v5", 5000, "5,800 (v3); CleanRL 1,443 at 1M (v4)", seeds=3),
-        Row("td3", "HalfCheetah-v5", 9500, "CleanRL 9,583 (v4)", seeds=1),
-        Row("sac", "HalfCheetah-v5", 9500, "CleanRL 9,635 (v4)", seeds=1),
-        Row("ppo", "Hopper-v5", 2400, "2,410 at 1M (v3)", seeds=3),
-        Row("ppo", "Walker2d-v5", 3000, "3,479 at 1M (v3)", seeds=3),
-        Row("ppo", "Pong-v5", 18, "rl_games 20 at about 1.5M", seeds=1),
-    ],
-    "Variant": [
-        *(Row(algo, "CartPole-v1", 475) for algo in ("vpg", "trpo")),
-        Row("reps", "CartPole-v1", 195),
-        Row("ddpg", "FetchReach-v4", settings=(("her", None),)),
-        *(Row(algo, "Pendulum-v1", -200, settings=ASYNC) for algo in ("ppo", "sac")),
-        Row("ppo", "LunarLander-v3", 240, settings=ASYNC),
-        Row("dqn", "LunarLander-v3", 200, settings=ASYNC, seeds=3),
-        *(Row(algo, "Pendulum-v1", -200, settings=BF16) for algo in ("ppo", "sac")),
-        Row("ppo", "LunarLander-v3", 240, settings=BF16),
-    ],
-}
+PRESETS = [
+    *(Row(algo, "CartPole-v1", 475, "500") for algo in ("ppo", "a2c", "dqn")),
+    Row("ppo", "Acrobot-v1", -90, "-74"),
+    Row("dqn", "Acrobot-v1", -90, "-77"),
+    Row("ppo", "Pendulum-v1", -200, "-172"),
+    *(Row(algo, "Pendulum-v1", -200, "-152 to -157") for algo in ("ddpg", "td3", "sac")),
+    Row("ppo", "LunarLander-v3", 240, "242 (v2)"),
+    Row("dqn", "LunarLander-v3", 200, "154 at 100k (v2)"),
+    *(Row(algo, "FetchReach-v4", 0.95) for algo in ("ddpg", "sac")),
+    Row("ppo", "HalfCheetah-v5", 5000, "5,800 (v3); CleanRL 1,443 at 1M (v4)", seeds=3),
+    Row("td3", "HalfCheetah-v5", 9500, "CleanRL 9,583 (v4)", seeds=1),
+    Row("sac", "HalfCheetah-v5", 9500, "CleanRL 9,635 (v4)", seeds=1),
+    Row("ppo", "Hopper-v5", 2400, "2,410 at 1M (v3)", seeds=3),
+    Row("ppo", "Walker2d-v5", 3000, "3,479 at 1M (v3)", seeds=3),
+    Row("ppo", "Pong-v5", 18, "rl_games 20 at about 1.5M", seeds=1),
+]
+# Envs that have no preset of their own.
+FAMILIES = [
+    Row(algo, env, seeds=1, settings=(("steps", *steps),) if steps else ())
+    for algo, env, *steps in [
+        *((algo, "MountainCar-v0") for algo in ("ppo", "dqn")),
+        *((algo, "MountainCarContinuous-v0") for algo in ("ddpg", "td3", "sac")),
+        ("ppo", "BipedalWalker-v3"),
+        *((algo, "LunarLanderContinuous-v3") for algo in ("td3", "sac")),
+        ("ppo", "InvertedDoublePendulum-v5", 300_000),
+        ("ppo", "CheetahRun-v1"),
+        *((algo, "CartpoleSwingup-v1", 100_000) for algo in ("td3", "sac")),
+        *((algo, "MiniGrid-DoorKey-5x5-v0") for algo in ("ppo", "dqn")),
+        ("sac", "FetchPush-v4"),
+    ]
+]
+VARIANTS = [
+    *(Row(algo, "CartPole-v1", 475) for algo in ("vpg", "trpo")),
+    Row("reps", "CartPole-v1", 195),
+    Row("ddpg", "FetchReach-v4", settings=(("her", None),)),
+    *(Row(algo, "Pendulum-v1", -200, settings=ASYNC) for algo in ("ppo", "sac")),
+    Row("ppo", "LunarLander-v3", 240, settings=ASYNC),
+    Row("dqn", "LunarLander-v3", 200, settings=ASYNC, seeds=3),
+    *(Row(algo, "Pendulum-v1", -200, settings=BF16) for algo in ("ppo", "sac")),
+    Row("ppo", "LunarLander-v3", 240, settings=BF16),
+]

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from goals import TABLES, Row
+from goals import FAMILIES, PRESETS, VARIANTS, Row
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from measure import print_conditions, print_table
@@ -14,6 +14,11 @@ from seeded import command_line, parsed
 import fastrl
 from fastrl.runs.curves import read_runs
 
+TABLES = [
+    (PRESETS, ["Preset", "Steps", "Median", "Each seed", "Goal", "Published"]),
+    (FAMILIES, ["Preset", "Steps", "At first", "Median"]),
+    (VARIANTS, ["Preset", "Steps", "Median", "Each seed", "Goal"]),
+]
 TINY = {"steps": 100, "compile": "off", "eval_episodes": 1, "max_episode_steps": 50}
 
 
@@ -26,19 +31,21 @@ def runs_of(row: Row, seeds: int | None, folder: Path, **settings: Any) -> list[
     ]
 
 
-def table_row(row: Row, runs: list[fastrl.Run]) -> list[str]:
-    key, form = ("eval_success_rate", ".0%") if row.by_success else ("eval_return", row.form)
-    scores = [run.summary[key] for run in runs]
+def cells_of(row: Row, runs: list[fastrl.Run]) -> dict[str, str]:
+    metric, form = ("success_rate", ".0%") if row.by_success else ("return", row.form)
+    scores = [run.summary[f"eval_{metric}"] for run in runs]
+    _, in_training = read_runs([runs[0].path])[0].curve("steps", f"episode/{metric}")
     median = statistics.median(scores)
     falls_short = row.goal is not None and median < row.goal
-    return [
-        row.label,
-        f"{max(run.summary['env_steps'] for run in runs):,}",
-        f"{median:{form}}" + ", **short**" * falls_short,
-        ", ".join(f"{score:{form}}" for score in scores),
-        "" if row.goal is None else f"{row.goal:{form}}",
-        row.published,
-    ]
+    return {
+        "Preset": row.label,
+        "Steps": f"{max(run.summary['env_steps'] for run in runs):,}",
+        "At first": f"{in_training[0]:{form}}" if len(in_training) else "",
+        "Median": f"{median:{form}}" + ", **short**" * falls_short,
+        "Each seed": ", ".join(f"{score:{form}}" for score in scores),
+        "Goal": "" if row.goal is None else f"{row.goal:{form}}",
+        "Published": row.published,
+    }
 
 
 def draw(results: dict[Row, list[fastrl.Run]], path: Path) -> None:
@@ -69,16 +76,16 @@ def main() -> None:
         settings = TINY if arguments.tiny else {}
         results: dict[Row, list[fastrl.Run]] = {}
 
-        def trained(row: Row) -> list[str]:
+        def trained(row: Row, columns: list[str]) -> list[str]:
             results[row] = runs_of(row, arguments.seeds, arguments.out, **settings)
-            return table_row(row, results[row])
+            cells = cells_of(row, results[row])
+            return [cells[column] for column in columns]
 
-        for title, rows in TABLES.items():
+        for rows, columns in TABLES:
             if chosen := [row for row in rows if re.search(arguments.pattern, row.label)]:
-                header = [title, "Steps", "Median", "Each seed", "Goal", "Published"]
-                print_table(header, map(trained, chosen))
+                print_table(columns, (trained(row, columns) for row in chosen))
         if arguments.chart:
-            draw({row: results[row] for row in TABLES["Preset"] if row in results}, arguments.chart)
+            draw({row: results[row] for row in PRESETS if row in results}, arguments.chart)
 
 
 if __name__ == "__main__":
