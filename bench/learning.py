@@ -23,7 +23,7 @@ TINY = {"steps": 100, "compile": "off", "eval_episodes": 1, "max_episode_steps":
 
 
 def runs_of(row: Row, seeds: int | None, folder: Path, **settings: Any) -> list[fastrl.Run]:
-    settings |= {"resume": True, "eval_every": 0, **dict(row.settings)}
+    settings = {"resume": True, "eval_every": 0, **dict(row.settings), **settings}
     name = re.sub(r"\W+", "-", row.label)
     return [
         fastrl.train(row.algo, row.env, seed=seed, out=folder / f"{name}-{seed}", **settings)

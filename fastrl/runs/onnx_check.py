@@ -41,27 +41,29 @@ def require_agreement(model: bytes, policy: Policy) -> None:
 
 
 def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> Observations:
-    """Vectors lie where the normaliser has seen them; elsewhere it would clip them all alike."""
+    """Numbers lie where the normaliser has seen them; elsewhere it would clip them all alike."""
     spec, normalizer = policy.spec, policy.inputs.normalizer
     obs = spec.zeros(rows)
     values: Array
     for key, field in spec.fields.items():
         shape, dtype = obs[key].shape, obs[key].dtype
-        if field.kind == "image":
+        if field.kind == "image" and normalizer is None:
             values = rng.integers(256, size=shape)
         elif field.kind == "category":
             columns = rng.integers(field.sizes, size=(rows * spec.history, len(field.sizes)))
             values = columns + field.starts
         else:
             values = rng.standard_normal((rows, spec.size_of(key)))
-            if normalizer is not None and key in policy.inputs.vector_keys:
+            if normalizer is not None and key in policy.inputs.columns:
                 own = policy.inputs.columns[key]
                 values = normalizer.mean.numpy()[own] + values / normalizer.scale.numpy()[own]
             if dtype.kind == "b":
                 values = values > 0.5
             else:
                 limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-                values = values.clip(limits.min, limits.max)
+                values = (values if dtype.kind == "f" else values.round()).clip(
+                    limits.min, limits.max
+                )
         obs[key][:] = values.reshape(shape)
     if isinstance(spec.actions, DiscreteActions) and spec.masked:
         obs[MASK_KEY] = rng.random(obs[MASK_KEY].shape) < 0.5

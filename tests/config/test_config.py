@@ -154,7 +154,8 @@ def test_ppo_has_the_policy_network_of_a_clone():
 
     def network(algo, env):
         config = layer_config(algo, env, family=env_family(env), keywords={})
-        return config.hidden, config.activation, config.normalize_obs, config.env_option
+        names = "hidden", "activation", "normalize_obs", "history", "env_option"
+        return [getattr(config, name) for name in names]
 
     by_preset = {str(preset_for("ppo", e, env_family(e))): e for e in list_envs()["envpool"]}
     assert len(by_preset) > 10

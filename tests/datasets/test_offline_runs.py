@@ -13,7 +13,6 @@ from toy_datasets import played, write_npz
 
 import fastrl
 from fastrl.cli import main
-from fastrl.config.recipe import layer_config
 
 QUICK = {"hidden": (16,), "batch_size": 32, "lr": 0.01, "log_every": 1000, "eval_episodes": 10}
 BOX, STEER = partial(Match, action="box"), partial(Drift, continuous=True)
@@ -110,15 +109,6 @@ def test_bc_clones_an_expert_run_and_ppo_goes_on_from_the_clone(train, tmp_path)
     torch.testing.assert_close(
         weights_of(tuned.policy.trunk), weights_of(clone.policy.trunk), atol=0.01, rtol=0
     )
-
-
-@pytest.mark.parametrize(
-    "name", ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "LunarLander-v3", "mujoco.gym", "atari"]
-)
-def test_the_presets_of_bc_and_ppo_make_the_same_policy(name):
-    bc, ppo = (layer_config(algo, name, keywords={}) for algo in ("bc", "ppo"))
-    for setting in "hidden", "activation", "normalize_obs", "history":
-        assert getattr(bc, setting) == getattr(ppo, setting)
 
 
 def test_prefill_teaches_what_the_runs_own_few_steps_cannot(train, tmp_path):
