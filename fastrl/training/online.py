@@ -167,7 +167,7 @@ class OffPolicyLoop(EnvLoop):
         if config.epsilon_start or config.epsilon_end:
             metrics["train/epsilon"] = config.epsilon_at(steps)
         if config.replay == "prioritized":
-            metrics["train/priority_beta"] = config.beta_at(steps)
+            metrics["train/beta"] = config.beta_at(steps)
         return metrics
 
     def _update(self) -> None:
