@@ -55,7 +55,7 @@ FAMILIES = [
         ("ppo", "CheetahRun-v1"),
         *((algo, "CartpoleSwingup-v1", 100_000) for algo in ("td3", "sac")),
         *((algo, "MiniGrid-DoorKey-5x5-v0") for algo in ("ppo", "dqn")),
-        ("sac", "FetchPush-v4"),
+        *((algo, "FetchPush-v4", 200_000) for algo in ("ddpg", "td3", "sac")),
     ]
 ]
 VARIANTS = [
