@@ -117,6 +117,8 @@ def main() -> None:
     parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job:
+        # Neither library installs JAX. It is here for SBX, and EnvPool imports it if it can.
+        sys.modules["jax"] = None
         library, race, seed, settings = json.loads(arguments.job)
         run = run_fastrl if library == "fastrl" else run_sb3
         print(json.dumps(run(Race(*race), seed, **settings)))
