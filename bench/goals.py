@@ -21,7 +21,9 @@ class Row(NamedTuple):
 
     @property
     def form(self) -> str:
-        return ".2f" if self.env.startswith("MiniGrid") else ".1f" if "Pong" in self.env else ",.0f"
+        if self.env.startswith("MiniGrid"):
+            return ".2f"
+        return ".1f" if self.env in ("Pong-v5", "Breakout-v5") else ",.0f"
 
 
 ASYNC = (("collect", "async"),)
@@ -54,6 +56,7 @@ FAMILIES = [
         ("ppo", "InvertedDoublePendulum-v5", 300_000),
         ("ppo", "CheetahRun-v1"),
         *((algo, "CartpoleSwingup-v1", 100_000) for algo in ("td3", "sac")),
+        ("ppo", "Breakout-v5", 400_000),
         *((algo, "MiniGrid-DoorKey-5x5-v0") for algo in ("ppo", "dqn")),
         *((algo, "FetchPush-v4", 200_000) for algo in ("ddpg", "td3", "sac")),
     ]
