@@ -25,6 +25,9 @@ def update_moments(moments: Array, values: Array, valid: Array | None = None) ->
     `moments` is float64 [3, D]: count, mean and population variance. `valid` is bool [B].
     """
 
+def follow_moments(moments: Array, eps: float, mean: Array, scale: Array) -> None:
+    """Writes float32 [D] each, the means and `1 / sqrt(variance + eps)`, once two rows are in."""
+
 def need_no_conversion(
     numbers: tuple[object, ...], terminated: object, truncated: object, valid: object, /
 ) -> bool:
@@ -69,9 +72,9 @@ def n_step_returns(
 ) -> Array: ...
 
 class EpisodeTracker:
-    """Follows the episodes of environments that spend one step on each reset."""
+    """Follows the episodes of environments, which reset at once or spend a step on that."""
 
-    def __init__(self, num_envs: int) -> None: ...
+    def __init__(self, num_envs: int, resets_at_once: bool = False) -> None: ...
     def record(
         self,
         reward: Array,

@@ -2,8 +2,8 @@
 
 import os
 import pkgutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from fastrl.algorithms.a2c import A2C
 from fastrl.algorithms.bc import BC
@@ -38,6 +38,7 @@ from fastrl.meta.maml import MAML
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.runs.run import Run
+from fastrl.training.environments import RefitError
 from fastrl.training.loops.base import AnyLoop, prepared
 from fastrl.training.loops.offline import CloningLoop, OfflineLoop
 from fastrl.training.loops.online import OffPolicyLoop, OnPolicyLoop
@@ -64,10 +65,26 @@ def learner_type(algorithm: Algorithm, config: RunConfig) -> type:
     raise UsageError(f"the algorithm {algorithm.name} must be registered with its learner")
 
 
-def open_loop(job: Job) -> AbstractContextManager[AnyLoop]:
-    """A loop that is ready to advance. Its threads and processes end with the block."""
-    learner = learner_type(job.run_spec.algorithm, job.config)
-    return prepared(job.changed(learner=learner), _make_loop)
+@contextmanager
+def open_loop(job: Job) -> Iterator[AnyLoop]:
+    """A loop that is ready to advance. Its threads and processes end with the block.
+
+    The loop's job may have another config, where the env has called for that.
+    """
+    job = job.changed(learner=learner_type(job.run_spec.algorithm, job.config))
+    with ExitStack() as closing:
+        job = closing.enter_context(job.with_keeper())
+        try:
+            loop = closing.enter_context(prepared(job, _make_evaluated_loop))
+        except RefitError as refit:
+            loop = closing.enter_context(prepared(refit.job, _make_evaluated_loop))
+        yield loop
+
+
+def _make_evaluated_loop(job: Job, closing: ExitStack) -> AnyLoop:
+    loop = _make_loop(job, closing)
+    loop.prepare_evaluation()
+    return loop
 
 
 def _make_loop(job: Job, closing: ExitStack) -> AnyLoop:
@@ -96,13 +113,13 @@ def run_job(job: Job, out: str | os.PathLike[str] | None) -> Run:
         RunFolder.require_free(out)
     with open_loop(job) as loop:
         begin(loop)
-        with RunFolder.created(out, job.run_spec, job.directory) as folder:
+        with RunFolder.created(out, loop.job.run_spec, job.directory) as folder:
             return train_loop(loop, folder, Saver(folder, loop), resumed=False)
 
 
 def resume_job(job: Job, folder: RunFolder, *, fresh_episodes: bool = False) -> Run:
     folder = RunFolder(job.anchored(folder.path))
-    with folder.locked(), ExitStack() as closing:
+    with folder.locked(), job.with_keeper() as job, ExitStack() as closing:
         if ended := ended_run(job, folder):
             return ended
         if folder.resumable():

@@ -1,11 +1,14 @@
 """Plain descriptions of what an environment shows and accepts, free of Gymnasium and torch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fastrl.errors import UsageError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -60,6 +63,9 @@ class DiscreteActions:
         actions = indices + self.starts if any(self.starts) else indices
         return actions.astype(self.dtype).reshape(len(indices), *self.shape)
 
+    def from_env(self, actions: Array) -> Array:
+        return actions.reshape(len(actions), -1).astype(np.int64) - self.starts
+
 
 @dataclass(frozen=True, kw_only=True)
 class BoxActions:
@@ -84,6 +90,74 @@ class BoxActions:
         actions = np.clip(values, self.low, self.high)
         return actions.astype(self.dtype).reshape(len(values), *self.shape)
 
+    def from_env(self, actions: Array) -> Array:
+        return actions.reshape(len(actions), -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedActions:
+    """Choices, and then real numbers, in one row. Learners work with float32 [N, width]."""
+
+    discrete: DiscreteActions
+    box: BoxActions
+
+    dtype = "float64"
+
+    @property
+    def width(self) -> int:
+        return self.discrete.width + self.box.width
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.width,)
+
+    def split(self, rows: Array) -> tuple[Array, Array]:
+        """[N, width] -> the choices as int64, and the real numbers."""
+        return rows[:, : self.discrete.width].astype(np.int64), rows[:, self.discrete.width :]
+
+    def to_env(self, rows: Array) -> Array:
+        indices, values = self.split(rows)
+        return np.hstack([self.discrete.to_env(indices), self.box.to_env(values)])
+
+    def from_env(self, actions: Array) -> Array:
+        choices, values = self.split(actions)
+        return np.hstack([self.discrete.from_env(choices), values])
+
+
+Actions: TypeAlias = DiscreteActions | BoxActions | MixedActions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionPart:
+    """One leaf of a Dict or Tuple of actions, which fastrl carries as a flat row."""
+
+    path: tuple[str | int, ...]  # A Dict's keys are text, and a Tuple's are indices.
+    first_column: int
+    actions: DiscreteActions | BoxActions
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.first_column, self.first_column + self.actions.width)
+
+    def of(self, nested: Any) -> Any:
+        for key in self.path:
+            nested = nested[key]
+        return nested
+
+
+def nested_like(parts: tuple[ActionPart, ...], leaves: list[Any], depth: int = 0) -> Any:
+    """Puts a leaf for each part into dicts and tuples, as the parts' paths say."""
+    if len(parts[0].path) == depth:
+        return leaves[0]
+    groups: dict[str | int, list[int]] = {}
+    for index, part in enumerate(parts):
+        groups.setdefault(part.path[depth], []).append(index)
+    children = {
+        key: nested_like(tuple(parts[i] for i in own), [leaves[i] for i in own], depth + 1)
+        for key, own in groups.items()
+    }
+    return children if isinstance(parts[0].path[depth], str) else tuple(children.values())
+
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSpec:
@@ -94,13 +168,52 @@ class EnvSpec:
     """
 
     fields: dict[str, FieldSpec]
-    actions: DiscreteActions | BoxActions
+    actions: Actions
     is_dict: bool = False
     history: int = 1
+    action_parts: tuple[ActionPart, ...] = ()  # Only for a Dict or Tuple of actions.
+
+    @property
+    def choices(self) -> DiscreteActions | None:
+        """The discrete actions, which are the first columns."""
+        if isinstance(self.actions, MixedActions):
+            return self.actions.discrete
+        return self.actions if isinstance(self.actions, DiscreteActions) else None
 
     @property
     def masked(self) -> bool:
-        return isinstance(self.actions, DiscreteActions) and self.actions.masked
+        return self.choices is not None and self.choices.masked
+
+    def parts_or_whole(self) -> tuple[ActionPart, ...]:
+        """Actions that are no Dict or Tuple count as one part, with an empty path."""
+        if self.action_parts or isinstance(self.actions, MixedActions):
+            return self.action_parts
+        return (ActionPart(path=(), first_column=0, actions=self.actions),)
+
+    def nested_actions(self, actions: Array) -> Any:
+        """Actions [..., width] as the env's Dict or Tuple has them. Others stay as they are."""
+        if not self.action_parts:
+            return actions
+        leaves = [
+            actions[..., part.columns]
+            .astype(part.actions.dtype)
+            .reshape(actions.shape[:-1] + part.actions.shape)[()]
+            for part in self.action_parts
+        ]
+        return nested_like(self.action_parts, leaves)
+
+    def joined_mask(self, mask: Any) -> Any:
+        """One that is nested like the actions, or a tuple by choice, joined on its last axis."""
+        if self.action_parts and isinstance(mask, Mapping | tuple):
+            own = (part for part in self.action_parts if isinstance(part.actions, DiscreteActions))
+            try:
+                return np.concatenate([_side_by_side(part.of(mask)) for part in own], axis=-1)
+            except (LookupError, TypeError, ValueError) as error:
+                raise UsageError(
+                    "the action mask must be one array, or be nested like the actions with a mask "
+                    f"for each discrete part: {error!r}"
+                ) from error
+        return _side_by_side(mask)
 
     @property
     def has_goals(self) -> bool:
@@ -134,8 +247,8 @@ class EnvSpec:
             key: np.zeros((*batch, *self.shape_of(key)), field.dtype)
             for key, field in self.fields.items()
         }
-        if isinstance(self.actions, DiscreteActions) and self.actions.masked:
-            blank[MASK_KEY] = np.ones((*batch, sum(self.actions.sizes)), bool)
+        if self.choices and self.choices.masked:
+            blank[MASK_KEY] = np.ones((*batch, sum(self.choices.sizes)), bool)
         return blank
 
     def zero_actions(self, *batch: int) -> Array:
@@ -149,17 +262,35 @@ class EnvSpec:
         return sum(blank.nbytes for blank in self.zeros().values())
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value != ()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        def with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
-            return {k: tuple(v) if isinstance(v, list) else v for k, v in entries.items()}
-
-        action_type = DiscreteActions if "sizes" in stored["actions"] else BoxActions
+        parts = (
+            ActionPart(**_with_tuples(part) | {"actions": _actions_from_json(part["actions"])})
+            for part in stored.get("action_parts", ())
+        )
         return cls(
-            fields={k: FieldSpec(**with_tuples(v)) for k, v in stored["fields"].items()},
-            actions=action_type(**with_tuples(stored["actions"])),
+            fields={k: FieldSpec(**_with_tuples(v)) for k, v in stored["fields"].items()},
+            actions=_actions_from_json(stored["actions"]),
             is_dict=stored["is_dict"],
             history=stored["history"],
+            action_parts=tuple(parts),
         )
+
+
+def _side_by_side(mask: Any) -> Any:
+    is_by_choice = isinstance(mask, tuple | list) and mask and np.ndim(mask[0])
+    return np.concatenate(mask, axis=-1) if is_by_choice else mask
+
+
+def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: tuple(value) if isinstance(value, list) else value for key, value in entries.items()
+    }
+
+
+def _actions_from_json(stored: dict[str, Any]) -> Any:
+    if "box" in stored:
+        return MixedActions(**{name: _actions_from_json(half) for name, half in stored.items()})
+    return (DiscreteActions if "sizes" in stored else BoxActions)(**_with_tuples(stored))

@@ -9,7 +9,8 @@ EpisodeTracker::Counts EpisodeTracker::Record(const Step& step, uint8_t* valid) 
   for (size_t i = 0; i < step.rows; ++i) {
     const size_t id = step.env_ids ? step.env_ids[i] : i;
     Env& env = envs_[id];
-    valid[i] = !std::exchange(env.resets_next, step.terminated[i] || step.truncated[i]);
+    const bool has_ended = step.terminated[i] || step.truncated[i];
+    valid[i] = !std::exchange(env.resets_next, has_ended && !resets_at_once_);
     if (!valid[i]) {
       step.reward[i] = 0;
       continue;

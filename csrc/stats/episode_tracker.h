@@ -1,4 +1,4 @@
-// Episode returns and lengths for environments that spend one step on each reset.
+// Episode returns and lengths, and which rows of a step only reset their environment.
 #pragma once
 
 #include <cstddef>
@@ -31,7 +31,9 @@ class EpisodeTracker {
     int64_t length;
   };
 
-  explicit EpisodeTracker(size_t num_envs) : envs_(num_envs) {}
+  // Unless they reset at once, environments spend the step after an episode on their reset.
+  EpisodeTracker(size_t num_envs, bool resets_at_once)
+      : envs_(num_envs), resets_at_once_(resets_at_once) {}
 
   size_t num_envs() const { return envs_.size(); }
 
@@ -52,6 +54,7 @@ class EpisodeTracker {
   };
 
   std::vector<Env> envs_;
+  bool resets_at_once_;
   std::vector<Episode> finished_;
 };
 

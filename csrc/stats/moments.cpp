@@ -1,6 +1,7 @@
 #include "stats/moments.h"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "simd/dispatch.h"
@@ -24,6 +25,14 @@ void UpdateMoments(const Moments& moments, const NumericMatrix& values, const ui
       }
     });
     if (kept) ActiveVariant().merge_moments(moments, block, kept, columns, scratch.data());
+  }
+}
+
+void FollowMoments(const Moments& moments, size_t columns, double eps, float* mean, float* scale) {
+  if (columns == 0 || !(moments.count[0] > 1)) return;
+  for (size_t column = 0; column < columns; ++column) {
+    mean[column] = static_cast<float>(moments.mean[column]);
+    scale[column] = static_cast<float>(1 / std::sqrt(moments.variance[column] + eps));
   }
 }
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from fastrl.algorithms.common.actor_critic import lone_policy
 from fastrl.algorithms.common.learner import Setup, learning_rates, require_same_shape
 from fastrl.config.offline import BCConfig
-from fastrl.nets.distributions import Categorical, Gaussian, select, total
+from fastrl.nets.distributions import Density, Gaussian, Mixed, select, total
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.trunk import training_mode
 from fastrl.optim import Meter, Optimizer, minimize
@@ -33,8 +33,12 @@ class Examples:
     action: Tensor
 
 
-def squared_error(distribution: Categorical | Gaussian, action: Tensor) -> Tensor:
+def squared_error(distribution: Density, action: Tensor) -> Tensor:
     """Of the mean from the action, or of the probabilities from its one-hot. [B, D] -> [B]."""
+    if isinstance(distribution, Mixed):
+        indices, values = distribution.split(action)
+        of_choices = squared_error(distribution.choices, indices.long())
+        return of_choices + squared_error(distribution.numbers, values)
     if isinstance(distribution, Gaussian):
         require_same_shape(mean=distribution.mean, action=action)
         return (distribution.mean - action).square().sum(1)

@@ -157,12 +157,16 @@ class REPS:
     def _reweight(self, last_obs: Observations) -> None:
         config, place = self.config, self.policy.place
         valid, reward, terminated = (
-            torch.from_numpy(self.rollout.flat(name)) for name in ("valid", "reward", "terminated")
+            torch.as_tensor(self.rollout.flat(name)).cpu()
+            for name in ("valid", "reward", "terminated")
         )
-        # The row after an episode's end holds its final observation, so time limits bootstrap.
         last = {key: place.operand(values) for key, values in last_obs.items()}
         features = torch.cat([self._features(self._placed.obs), self._features(last)])
-        after = features[self.rollout.num_envs :] * (config.gamma * ~terminated).unsqueeze(1)
+        # Time limits bootstrap: a final observation is in the next row, or else kept apart.
+        after = features[self.rollout.num_envs :].clone()
+        if final := self._placed.final_obs():
+            after[final[0]] = self._features(final[1])
+        after *= (config.gamma * ~terminated).unsqueeze(1)
         change, reward = (after - features[: len(valid)])[valid].double(), reward[valid].double()
         if not change.isfinite().all():
             raise FloatingPointError(

@@ -24,7 +24,7 @@ from fastrl.algorithms.common.learner import Setup, learning_rates
 from fastrl.algorithms.common.samples import DeviceRollout, RowSampler
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.policy_search import VPGConfig
-from fastrl.nets.distributions import Categorical, Gaussian
+from fastrl.nets.distributions import Density
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.trunk import training_mode
 from fastrl.optim import Knobs, Meter, minimize
@@ -70,7 +70,7 @@ class Objective:
             return advantage - lowest
         return advantage
 
-    def entropy_bonus(self, distribution: Categorical | Gaussian) -> Tensor:
+    def entropy_bonus(self, distribution: Density) -> Tensor:
         """[B]."""
         entropy = distribution.entropy()
         entropy = softplus(entropy) if self._config.entropy_softplus else entropy

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.api.stored import PathLike, algo_and_env
-from fastrl.api.training import make_job, require_same_job, start_or_resume
+from fastrl.api.training import as_it_began, make_job, require_same_job, start_or_resume
 from fastrl.config.base import RunConfig
 from fastrl.config.run_spec import read_config_file
 from fastrl.distributed.torchrun.collectives import launched_ranks
@@ -22,6 +22,7 @@ from fastrl.runs.folder import RunFolder
 from fastrl.runs.group import GroupFolder, checked_seeds, held
 from fastrl.runs.job import Job
 from fastrl.runs.run import Callback
+from fastrl.training.environments import settled
 
 
 def train_seeds(
@@ -61,7 +62,7 @@ def start_group(
     """With `resume`, the seeds join those that the group has."""
     if launched_ranks() > 1:
         raise UsageError("seeds train in processes of their own; start them without torchrun")
-    checked, job = checked_seeds(seeds), job.changed(seed=0)
+    checked = checked_seeds(seeds)
     if resume and out is None:
         raise UsageError("resume needs the folder of the group, in --out or out=")
     folder = GroupFolder.new(job.run_spec) if out is None else GroupFolder.at(out)
@@ -71,8 +72,11 @@ def start_group(
             if not resume:
                 RunFolder.require_free(folder.path)
             stored, file = folder.read()
+            job = as_it_began(job, file).changed(seed=0)
             threads = require_same_job(job, RunFolder(folder.path), file).threads
             checked = checked_seeds(dict.fromkeys([*stored, *checked]))
+        else:
+            job = settled(job).changed(seed=0)
         train = partial(start_or_resume, fresh_episodes=fresh_episodes)
         return train_group(train, with_fixed_threads(job, threads), folder, checked, show)
 
@@ -91,6 +95,7 @@ def stored_group(
 
 def read_sweep(
     path: Path,
+    out: Path,
     env: EnvSource | None,
     encoder: Encoder | None,
     goal_reward: GoalReward | None,
@@ -108,6 +113,12 @@ def read_sweep(
         raise env_only_in_file(path, str(named), f"--env {named}")
     shared = replace(file, settings=fixed)
     job = make_job(file.algo, named, shared, None, encoder, goal_reward, settings)
+    if (first_trial := RunFolder(out / "trial-0").config).is_file() and isinstance(table, dict):
+        began = read_config_file(first_trial)
+        unsearched = {name: value for name, value in began.settings.items() if name not in table}
+        job = as_it_began(job, replace(began, settings=unsearched))
+    else:
+        job = settled(job)
     try:
         return with_fixed_threads(job), read_space(table, job.run_spec.algorithm.config, fixed)
     except UsageError as error:

@@ -1,6 +1,7 @@
 """Using a stored policy: loading, playing, adapting, exporting and recording it."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastrl.datasets.dataset import Dataset, joined
 from fastrl.datasets.minari_format import require_writable, write_minari
 from fastrl.engine.modes import usual_modes
 from fastrl.envs import EnvSource, canonical_name
+from fastrl.envs.batched.keeper import Keeper
 from fastrl.errors import UsageError
 from fastrl.exporting.onnx_file import write_onnx
 from fastrl.exporting.viewers import video_writer, window
@@ -21,7 +23,7 @@ from fastrl.meta.evaluation import Adapter
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.policy import Policy
 from fastrl.runs.folder import CheckpointName, RunFolder
-from fastrl.training.environments import Evaluator, demonstrate
+from fastrl.training.evaluator import EvaluationEnvs, Evaluator, demonstrate
 from fastrl.training.seed_streams import SeedStream
 
 
@@ -44,20 +46,58 @@ def evaluate(
     env_option: dict[str, Any] | None = None,
     encoder: Encoder | None = None,
     reset_options: Iterable[dict[str, Any] | None] | None = None,
+    deterministic: bool = True,
 ) -> Evaluation:
     """Plays a stored policy. By default this repeats the episodes of the run's `eval_return`.
 
-    With `reset_options`, one Gymnasium env plays an episode for each of them, in order, beginning
-    it with `reset(options=...)`. An `env` that is not the run's gets only the `env_option` here.
+    With `reset_options`, one env plays an episode for each of them, in order, beginning it with
+    `reset(options=...)`. An `env` that is not the run's gets only the `env_option` here.
+    With `deterministic=False`, actions are sampled, from a stream that follows from `seed`.
     """
+    with Keeper() as keeper:
+        return play_stored(
+            run,
+            keeper,
+            episodes=episodes,
+            seed=seed,
+            checkpoint=checkpoint,
+            env=env,
+            env_option=env_option,
+            encoder=encoder,
+            reset_options=reset_options,
+            deterministic=deterministic,
+        )
+
+
+@usual_modes()
+def play_stored(
+    run: PathLike,
+    keeper: Keeper,
+    *,
+    episodes: int | None,
+    seed: int | None,
+    checkpoint: CheckpointName,
+    env: EnvSource | None,
+    env_option: dict[str, Any] | None,
+    encoder: Encoder | None,
+    reset_options: object,
+    deterministic: bool,
+    in_window: bool = False,
+) -> Evaluation:
+    """As `evaluate`. If its window is closed, the result has the episodes so far, if any."""
     env, config = env_and_config(
         run, "eval", env, eval_episodes=episodes, seed=seed, env_option=env_option
     )
     scenarios = checked_scenarios(reset_options, config, episodes)
     policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
-    if isinstance(config, MAMLConfig):
+    if isinstance(config, MAMLConfig) and not in_window:
+        if not deterministic:
+            raise UsageError("maml is scored on deterministic actions, after it has adapted")
         return Adapter(policy, env, config).evaluate(SeedStream.FINAL_EVALUATION)
-    return Evaluator(policy, env, config, reset_options=scenarios)(SeedStream.FINAL_EVALUATION)
+    with window(f"fastrl: {Path(run).resolve().name}") if in_window else nullcontext() as viewer:
+        envs = EvaluationEnvs(policy.spec, env, config, keeper, reset_options=scenarios)
+        evaluator = Evaluator(policy, envs, deterministic=deterministic)
+        return evaluator(SeedStream.FINAL_EVALUATION, viewer)
 
 
 @usual_modes()
@@ -117,18 +157,8 @@ def record_video(
     )
     policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
     with video_writer(_file_to_write(out), fps) as viewer:
-        return Evaluator(policy, env, config)(SeedStream.FINAL_EVALUATION, viewer)
-
-
-def watch(run: PathLike, episodes: int | None, reset_options: object, **flags: Any) -> Evaluation:
-    """Plays in a window. If that is closed, the result has the episodes so far, if any."""
-    checkpoint, encoder = flags.pop("checkpoint"), flags.pop("encoder")
-    env, config = env_and_config(run, "eval", eval_episodes=episodes, **flags)
-    policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
-    scenarios = checked_scenarios(reset_options, config, episodes)
-    with window(f"fastrl: {Path(run).resolve().name}") as viewer:
-        evaluator = Evaluator(policy, env, config, reset_options=scenarios)
-        return evaluator(SeedStream.FINAL_EVALUATION, viewer)
+        envs = EvaluationEnvs(policy.spec, env, config, None)
+        return Evaluator(policy, envs)(SeedStream.FINAL_EVALUATION, viewer)
 
 
 def _file_to_write(out: PathLike) -> Path:
@@ -163,7 +193,8 @@ def record_dataset(
     policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
     require_writable(policy.spec)
     folder = _free(dataset)
-    played = demonstrate(policy, env, config, config.eval_episodes, sample=sample)
+    with Keeper() as keeper:
+        played = demonstrate(policy, env, config, config.eval_episodes, keeper, sample=sample)
     try:
         write_minari(_free(folder), policy.spec, played, algo=algo, env=canonical_name(env))
     except OSError as error:

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from fastrl.config.base import RunConfig
+from fastrl.config.layers import layer_config
 from fastrl.config.meta import MAMLConfig
-from fastrl.config.run_spec import ConfigFile, layer_config, read_config_file
+from fastrl.config.run_spec import ConfigFile, read_config_file
 from fastrl.envs import NO_ENV, EnvSource, canonical_name, runs_user_code
 from fastrl.envs.gym.factories import takes_option
 from fastrl.envs.gym.resets import ResetOptions
@@ -46,11 +47,13 @@ def env_and_config(
     run: PathLike, command: str, env: EnvSource | None, **settings: Any
 ) -> tuple[EnvSource, RunConfig]:
     """The env to use, and the run's config with those of `settings` that are not None."""
-    file, algo, env = named_in(run, command, env)
+    file = _for_playing(read_config_file(RunFolder.existing(run).config), env)
+    algo, env = algo_and_env(file, run, command, env)
     keywords = {name: value for name, value in settings.items() if value is not None}
     stored = file.settings.get("env_option", {})
     if isinstance(stored, dict):  # Anything else is refused below.
-        names = [*stored, *file.unsaved_env_options]
+        lost = file.unsaved_options.get("env_option", ())
+        names = [*stored, *lost]
         foreign = [name for name in names if not _is_for(env, name, file)]
         if left_out := [name for name in foreign if name not in keywords.get("env_option", ())]:
             logger.warning(
@@ -58,10 +61,28 @@ def env_and_config(
                 "does not get it. If it should, give it again with --env-option or env_option=."
             )
         kept = {name: value for name, value in stored.items() if name not in foreign}
-        unsaved = tuple(name for name in file.unsaved_env_options if name not in foreign)
+        unsaved = tuple(name for name in lost if name not in foreign)
         settings = file.settings | {"env_option": kept}
-        file = replace(file, settings=settings, unsaved_env_options=unsaved)
+        file = replace(file, settings=settings, unsaved_options={"env_option": unsaved})
     return env, layer_config(algo, file.env or "", file=file, keywords=keywords)
+
+
+def _for_playing(file: ConfigFile, env: EnvSource | None) -> ConfigFile:
+    """With the env and options that the run evaluated on, unless `env` is another than that."""
+    settings, unsaved = dict(file.settings), dict(file.unsaved_options)
+    own, own_unsaved = settings.pop("eval_env_option", {}), unsaved.pop("eval_env_option", ())
+    name = file.eval_env or file.env or ""
+    if env is not None and not _names_one_env(name, canonical_name(env)):
+        return replace(file, settings=settings, unsaved_options=unsaved)
+    usual = settings.get("env_option", {})
+    if name != file.env or (file.eval_env and "<lambda>" in name):  # All lambdas have one name.
+        usual, unsaved = {}, {}
+    if not isinstance(usual, dict) or not isinstance(own, dict):
+        return file  # Which is refused, with the reason.
+    lost = {"env_option": (*unsaved.get("env_option", ()), *own_unsaved)}
+    return replace(
+        file, env=name, settings=settings | {"env_option": usual | own}, unsaved_options=lost
+    )
 
 
 def checked_scenarios(reset_options: Any, config: RunConfig, episodes: object) -> ResetOptions:

@@ -2,25 +2,28 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastrl.api.stored import PathLike, named_in
+from fastrl.checkpoint.initial_weights import network_settings_of
 from fastrl.checkpoint.resume import require_same_run
-from fastrl.config.base import RunConfig
+from fastrl.config.base import CHANGEABLE, RunConfig
+from fastrl.config.layers import AUTO, Layers, layer_config, preset_for
 from fastrl.config.registry import Algorithm, find_algorithm
-from fastrl.config.run_spec import NO_FILE, ConfigFile, RunSpec, layer_config, read_config_file
-from fastrl.config.settings import settings_of
+from fastrl.config.run_spec import NO_FILE, ConfigFile, RunSpec, read_config_file
+from fastrl.config.settings import NONE, settings_of
 from fastrl.engine.modes import usual_modes
-from fastrl.envs import NO_ENV, EnvSource, canonical_name, env_family
+from fastrl.envs import NO_ENV, EnvSource, canonical_name, env_family, runs_user_code
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError, not_named_again
 from fastrl.launch import launch, resume_job, run_job
 from fastrl.nets.encoders import Encoder
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
-from fastrl.runs.run import Callback, Run
+from fastrl.runs.run import Callback, Run, overriding
 from fastrl.user_code import name_of
 
 
@@ -38,13 +41,13 @@ def train(
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Run:
-    """Trains `algo` on `env`, an id or a function that returns a `gymnasium.Env`.
+    """Trains `algo` on `env`: an id, a batched env, or a function that returns either kind of env.
 
     With a `dataset`, the environment is only for evaluation, and may be left out.
 
     `settings` have the names of the command line's flags. They override `config`, a TOML file,
-    which overrides the environment's preset unless `preset="none"`. A config object is complete,
-    and takes nothing from a preset.
+    which overrides the environment's preset, or the one that `preset` names. A config object is
+    complete, and takes nothing from a preset. `eval_env` may be whatever `env` may be.
     The run is stored in `out`, by default a new folder under `runs/`. With `resume`, a run that
     is already there is continued.
     """
@@ -68,7 +71,7 @@ def resume(
     """Continues a run from its last checkpoint; more `steps` extend one that has finished.
 
     A sync run ends as if it had never stopped, unless `fresh_episodes` saves the time that this
-    takes. The user's own env, encoder and goal reward must be given again.
+    takes. The user's own env, eval_env, encoder and goal reward must be given again.
     """
     file, algo, env = named_in(run, "resume", env)
     job = make_job(algo, env, file, None, encoder, goal_reward, settings, callbacks)
@@ -87,8 +90,28 @@ def start_or_resume(job: Job, out: PathLike | None, *, fresh_episodes: bool = Fa
 
 
 def _continue(job: Job, folder: RunFolder, file: ConfigFile, fresh_episodes: bool) -> Run:
+    job = as_it_began(job, file)
     require_same_job(job, folder, file)
     return resume_job(job, folder, fresh_episodes=fresh_episodes)
+
+
+def as_it_began(job: Job, file: ConfigFile) -> Job:
+    """What the user has left to a preset or the env stays as the stored run has it.
+
+    So the line that began a run continues it, even after the presets have changed.
+    """
+    layers, name = job.layers, job.run_spec.env
+    if layers is None or file.algo != layers.algo:
+        return job
+    preset = layers.asked_preset
+    if preset == AUTO:  # Runs that do not say are from before there was a default preset.
+        family = None if name == NO_ENV else env_family(name)
+        preset = file.preset_used or preset_for(layers.algo, name, family, fallback=NONE)
+    stored = {key: x for key, x in file.settings.items() if key not in (*CHANGEABLE, "env_option")}
+    may_be_batched = name != NO_ENV and env_family(name) is None
+    began = replace(job, layers=replace(layers, inherited=stored))
+    began = began.layered(preset, stored.get("num_envs") if may_be_batched else None)
+    return replace(began, run_spec=replace(began.run_spec, preset=file.preset_used))
 
 
 def require_same_job(job: Job, folder: RunFolder, file: ConfigFile) -> RunConfig:
@@ -104,9 +127,13 @@ def require_same_job(job: Job, folder: RunFolder, file: ConfigFile) -> RunConfig
             raise not_named_again(role, stored)
         if getattr(run_spec, role) and not stored:
             raise UsageError(f"{folder.path} was trained with no {role}; leave it out")
-    options = run_spec.config.env_option
-    unsaved = {name: options[name] for name in file.unsaved_env_options if name in options}
-    before = layer_config(file.algo, run_spec.env, file=file, keywords={"env_option": unsaved})
+    keywords: dict[str, Any] = {}
+    for table, unsaved in file.unsaved_options.items():
+        options = getattr(run_spec.config, table)
+        keywords[table] = {name: options[name] for name in unsaved if name in options}
+    if _may_be_same(file.eval_env, run_spec.config.eval_env or ""):
+        keywords["eval_env"] = run_spec.config.eval_env
+    before = layer_config(file.algo, run_spec.env, file=file, keywords=keywords)
     require_same_run(folder, before, run_spec.config)
     return before
 
@@ -136,7 +163,20 @@ def make_job(
         if (stored := getattr(file, role)) and given is None:
             raise not_named_again(role, stored)
     family = None if name == NO_ENV else env_family(name)
-    layered = layer_config(algo, name, family=family, preset=preset, file=file, keywords=settings)
+    eval_env = settings.get("eval_env")
+    if "eval_env" not in settings and file.path and runs_user_code(file.eval_env or ""):
+        raise not_named_again("eval_env", str(file.eval_env))
+    if eval_env is not None and not isinstance(eval_env, str):
+        settings = settings | {"eval_env": canonical_name(eval_env)}
+    layers = Layers(algo=algorithm.name, file=file, keywords=settings, preset=preset)
+    if init_from := settings.get("init_from", file.settings.get("init_from")):
+        layers = replace(layers, inherited=network_settings_of(init_from))
+    chosen = layers.choose_preset(name, family)
+    layered = layers.config(chosen)
+    if eval_env is None or isinstance(eval_env, str):
+        eval_env = layered.eval_env and canonical_name(layered.eval_env)
+    if name == NO_ENV and (eval_env is not None or layered.eval_env_option):
+        raise UsageError("a run that learns from a dataset evaluates on its env; name that instead")
     if name == NO_ENV and getattr(layered, "dataset", None) is None:
         data = ", or give a dataset" if hasattr(layered, "dataset") else ""
         raise UsageError(f"name an environment for {algo}, such as CartPole-v1{data}")
@@ -148,10 +188,19 @@ def make_job(
             f"{file.path} uses the Ray cluster at {address}, which could run code here, so a file "
             f"alone never joins it; give --ray-address {address} again, or none for a local Ray"
         )
-    code_names = (None if code is None else name_of(code) for code in (encoder, goal_reward))
-    run_spec = RunSpec(algorithm, name, layered, *code_names)
+    encoder_name, reward_name = (
+        None if code is None else name_of(code) for code in (encoder, goal_reward)
+    )
+    preset_used = file.preset_used if chosen == NONE and file.preset_used else chosen
     return Job(
-        run_spec=run_spec, env=env, encoder=encoder, goal_reward=goal_reward, callbacks=callbacks
+        run_spec=RunSpec(algorithm, name, layered, encoder_name, reward_name, preset=preset_used),
+        env=env,
+        eval_env=None if eval_env is env or eval_env == env else eval_env,
+        encoder=encoder,
+        goal_reward=goal_reward,
+        callbacks=callbacks,
+        layers=layers,
+        keeps_final_info=bool(overriding(callbacks, "on_episode")),
     )
 
 

@@ -12,7 +12,7 @@ from fastrl.envs.simulator import Outcome
 from fastrl.errors import TrainingError
 from fastrl.files import GrowingFile
 from fastrl.runs.folder import RunFolder
-from fastrl.spec import Array, DiscreteActions, Observations
+from fastrl.spec import Array, Observations
 
 MAX_BYTES = 1 << 30
 _STEPS_PER_CHECKSUM = 64  # Of one environment.
@@ -34,13 +34,26 @@ class ActionLog:
         self._most_rows = min(most_steps // envs.num_envs, MAX_BYTES // self._row_bytes)
         self._rows = 0
         self._checksums: list[int] = []
+        self._is_in_flight = False
+        self._at_moment: Callable[[int], None] | None = None
         envs.watchers.append(self)
 
+    @property
+    def moment(self) -> int:
+        """Counts both halves of each step: it is odd while one is in flight."""
+        return 2 * self._rows + self._is_in_flight
+
+    def on_restart(self) -> None:
+        self._is_in_flight = False
+
     def on_send(self, envs: Array, actions: Array, extras: Mapping[str, Array]) -> None:
-        self._sent = actions
+        self._sent, self._is_in_flight = actions, True
+        if at_moment := self._at_moment:  # The checkpoint may have had this step in flight.
+            self._at_moment = None
+            at_moment(self.moment)
 
     def on_step(self, envs: Array, step: Step, outcome: Outcome) -> None:
-        self._rows += 1
+        self._rows, self._is_in_flight = self._rows + 1, False
         if self._rows > self._most_rows:
             return
         self._file.append(self._sent.data)
@@ -59,20 +72,28 @@ class ActionLog:
             "last_checksum": _checksum(self._envs.latest_obs),
         }
 
-    def replay(self, mark: dict[str, Any], report: Callable[[int], None], seconds: float) -> None:
+    def replay(
+        self,
+        mark: dict[str, Any],
+        at_moment: Callable[[int], None],
+        report: Callable[[int], None],
+        seconds: float,
+    ) -> None:
         """Steps the environments, which have just been reset, and logs on from there.
 
+        `at_moment` does whatever else was done to the environments by each `moment`.
         It gives up as soon as its pace shows that it would take more than `seconds`.
         """
         envs, rows, checksums = self._envs, mark["rows"], mark["checksums"]
         actions = self._read(rows, mark["crc32"])
-        spec = envs.spec.actions
-        starts = np.array(spec.starts) if isinstance(spec, DiscreteActions) else None
         envs.watchers.remove(self)
         start = time.perf_counter()
         for row, sent in enumerate(actions, 1):
             try:
-                step = envs.step(sent if starts is None else sent.astype(np.int64) - starts)
+                at_moment(2 * row - 2)
+                envs.send(envs.spec.actions.from_env(sent))
+                at_moment(2 * row - 1)
+                step = envs.recv()[1]
             except TrainingError as error:
                 raise DivergedError(f"playing its actions again failed: {error}") from error
             if not row % _STEPS_PER_CHECKSUM:
@@ -88,7 +109,9 @@ class ActionLog:
                     f"playing its actions again would take about {spent * rows / row:,.1f} s, "
                     "which leaves too little of the time_limit"
                 )
+        at_moment(2 * rows)
         self._require(mark["last_checksum"], envs.latest_obs)
+        self._at_moment = at_moment
         envs.watchers.append(self)
         self._rows, self._file.size, self._file.crc = rows, actions.nbytes, mark["crc32"]
         self._checksums = checksums

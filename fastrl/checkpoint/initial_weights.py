@@ -4,6 +4,7 @@ import logging
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,6 +53,17 @@ def take_weights(learner: Learner, config: RunConfig) -> None:
             raise UsageError(
                 f"init_optimizer needs the same optimizers, but in {stored.path} {error}"
             ) from error
+
+
+def network_settings_of(init_from: Any) -> dict[str, Any]:
+    """Those that a preset must leave as they are, or the weights would not fit."""
+    try:
+        architecture = asdict(_open(Path(init_from).expanduser()).architecture)
+    except (UsageError, TypeError, ValueError, OSError, RuntimeError):  # Taking them will say why.
+        return {}
+    return {
+        name: architecture[name] for name in ("hidden", "activation", "normalize_obs", "dueling")
+    }
 
 
 def _open(path: Path) -> Checkpoint:

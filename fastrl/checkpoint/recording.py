@@ -57,7 +57,7 @@ class Recorder:
         """Also a run that fails or is interrupted leaves its dataset."""
         envs = self._envs
         if self._has_new_episodes:
-            self._keep(self._table.starts(np.arange(envs.num_envs), envs.latest_obs))
+            self.on_restart()
         envs.watchers.append(self)
         try:
             yield
@@ -70,7 +70,13 @@ class Recorder:
         self._log_prob[envs] = extras.get("log_prob", 0)
 
     def on_step(self, envs: Array, step: Step, outcome: Outcome) -> None:
-        self._keep(self._table.steps(envs, self._actions[envs], self._log_prob[envs], step))
+        sent = self._actions[envs], self._log_prob[envs]
+        rows = self._table.of_step(envs, *sent, step, self._envs)
+        for part in np.split(rows, [len(envs)]):  # An episode's last step, before the next begins.
+            self._keep(part)
+
+    def on_restart(self) -> None:
+        self._keep(self._table.starts(np.arange(self._envs.num_envs), self._envs.latest_obs))
 
     def mark(self) -> dict[str, Any]:
         """Flushes the log to disk, and gives what `go_back` needs to return to this point."""

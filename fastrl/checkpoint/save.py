@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Never, Protocol
 
 from fastrl.buffers import ReplayBuffer
 from fastrl.buffers.incremental import IncrementalSaver
 from fastrl.checkpoint.action_log import ActionLog, DivergedError
+from fastrl.checkpoint.env_calls import RESTART, EnvCalls
 from fastrl.checkpoint.files import Checkpoint, write_policy
 from fastrl.checkpoint.recording import Recorder
 from fastrl.checkpoint.state import gather, has, restore_slot, slots_of
@@ -56,6 +58,7 @@ class Saver:
         if envs is not None and not loop.collector.why_inexact and config.exact_resume_steps:
             most = config.exact_resume_steps
             self._actions = ActionLog(envs, folder, loop.job.first_step, most)
+        self._calls, self._calls_repeated = EnvCalls(), 0
         self._replay = None if loop.buffer is None else IncrementalSaver(loop.buffer)
         self.recorder: Recorder | None = None
         if envs is not None and config.record_from is not None:
@@ -63,6 +66,10 @@ class Saver:
         self.best_return: float | None = None
         with suppress(UsageError):  # The best may be newer than the checkpoint that is resumed.
             self.best_return = Checkpoint(folder.checkpoint("best")).metadata.get("mean_return")
+
+    def note_call(self, method: str, arguments: Sequence[Any]) -> None:
+        """One that has just been made on the envs, or a `RESTART` of them."""
+        self._calls.add(self._actions.moment if self._actions else 0, method, arguments)
 
     def save_if_best(self, policy: Policy, mean_return: float) -> None:
         if self.best_return is None or mean_return >= self.best_return:
@@ -76,6 +83,7 @@ class Saver:
         metadata: dict[str, Any] = {
             "first_step": loop.job.first_step,
             "actions": actions,
+            "env_calls": self._calls.mark(),
             "recorded": self.recorder and self.recorder.mark(),
             "optimizer_kinds": [each.kind for each in config.optimizers],
             "has_replay": loop.buffer is not None and config.save_replay,
@@ -109,18 +117,35 @@ class Saver:
                 raise DamagedReplayError(path, error) from error
             if not exact:
                 loop.buffer.end_episodes()
+        self._calls.restore(stored.metadata.get("env_calls"), exact=exact)
+        repeat_calls = partial(self._calls.repeat_until, call=self._repeat_call)
         if exact and self._actions and stored.metadata["actions"]:
             first, last = loop.job.first_step, stored.metadata["env_steps"]
             left = deadline_of(loop.job) - time.perf_counter()
             self._actions.replay(
                 stored.metadata["actions"],
+                repeat_calls,
                 lambda at: report(at - first, last - first),
                 seconds=max(_MOST_FOR_REPLAY * left, _NEGLIGIBLE_SECONDS),
             )
+        repeat_calls(0)
         if self.recorder:
             self.recorder.go_back(stored.metadata["recorded"], exact=exact)
         restore(loop, "loop", stored, with_episodes=exact)
         loop.after_restore()
+
+    def _repeat_call(self, method: str, arguments: list[Any]) -> None:
+        collector, keeper = self._loop.collector, self._loop.job.keeper
+        if method == RESTART:
+            assert collector.envs
+            collector.envs.restart(*arguments)
+            return
+        self._calls_repeated += 1
+        if keeper and keeper.env is not None:  # It may outlast an attempt that has diverged.
+            if self._calls_repeated <= keeper.calls_made:
+                return
+            keeper.calls_made += 1
+        (collector.envs.call if collector.envs else collector.call_envs)(method, arguments)
 
     def _write(self, path: Path, policy: Policy, **more: Any) -> None:
         loop = self._loop
@@ -138,7 +163,7 @@ class Saver:
             return "its replay buffer was not saved"
         if loop.collector.envs is not None and not has_actions:
             return "its environments had taken more steps than exact_resume_steps lets it log"
-        return None
+        return self._calls.why_inexact
 
 
 def deadline_of(job: Job) -> float:

@@ -13,6 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from fastrl.config.settings import NONE
 from fastrl.distributed.torchrun.collectives import is_follower
 from fastrl.experiments import run_process
 from fastrl.experiments.run_pool import Show
@@ -29,6 +30,10 @@ def _shortened(path: Path) -> Path:
         return path.relative_to(Path.cwd())
     except (ValueError, OSError):
         return path
+
+
+def describe_preset(name: str | None) -> str:
+    return "no preset" if name in (None, NONE) else f"the preset {name}"
 
 
 class _Display(Callback):
@@ -50,6 +55,8 @@ class _Display(Callback):
     def on_start(self, run: Run) -> None:
         what = f"{run.algo} on {run.env} for {run.config.steps:,} steps in {_shortened(run.path)}"
         self._say(f"Resuming at step {run.steps:,}: {what}" if run.steps else f"Training {what}")
+        if run.preset:
+            self._say(f"Its settings begin from {describe_preset(run.preset)}.")
         self._first_step = run.steps
         self._bar.update(self._task, total=run.config.steps, description="training")
         self._ticker = threading.Thread(target=self._tick, args=[run], daemon=True)

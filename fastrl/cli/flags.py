@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import tyro
 
+from fastrl.config.base import OPTION_TABLES
 from fastrl.config.registry import ALGORITHMS, find_algorithm
 from fastrl.config.run_spec import NO_FILE, read_config_file
 from fastrl.config.settings import NONE, OTHER_NAMES, Setting, settings_of
@@ -67,17 +68,17 @@ def given_settings(parsed: Any, config_type: type, arguments: list[str]) -> dict
     }
     if "hidden" in given:
         given["hidden"] = " ".join(given["hidden"])  # The config also splits at commas.
-    if "env_option" in given:
-        given["env_option"] = env_options(given["env_option"])
+    for table in given.keys() & OPTION_TABLES:
+        given[table] = env_options(given[table], _flag_of(table))
     return given
 
 
-def env_options(pairs: tuple[str, ...]) -> dict[str, Any]:
+def env_options(pairs: tuple[str, ...], flag: str = "--env-option") -> dict[str, Any]:
     options = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not key or not equals:
-            raise UsageError(f"--env-option takes key=value, not {pair!r}")
+            raise UsageError(f"{flag} takes key=value, not {pair!r}")
         options[key] = _literal(text)
     return options
 
@@ -107,7 +108,8 @@ def _as_flag(setting: Setting, is_stored: bool) -> tuple[Any, Any]:
     hint, default = setting.type, "as stored" if is_stored else setting.default
     origin = get_origin(hint)
     if origin is dict:
-        return EnvOptions, ()
+        described = tyro.conf.arg(metavar="KEY=VALUE", help=setting.rule.help)
+        return Annotated[tuple[str, ...], described], ()
     metavar = None if hint is bool else _metavar(hint)
     described = tyro.conf.arg(help=setting.rule.help, metavar=metavar)
     if hint is bool:
@@ -165,8 +167,8 @@ def _merge_repeats(arguments: list[str], lists: set[str]) -> list[str]:
 class JobFlags:
     config: Path | None = None
     """A TOML file of settings, which flags override."""
-    preset: Literal["auto", "none"] | None = None
-    """Whether to start from the environment's tuned settings; by default, yes."""
+    preset: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """The tuned settings to start from: a preset's name, none, or by default auto, the env's."""
     encoder: str | None = None
     """module:name of a function from the env's spec to an nn.Module."""
     goal_reward: str | None = None
@@ -212,9 +214,12 @@ def requested_job(algo: str, env: str, flags: JobFlags, settings: dict[str, Any]
     return make_job(algo, env, flags.config, flags.preset, *named_functions(flags), settings)
 
 
-def train_command(names: list[str], config: Path, flags: Any) -> str:
+def train_command(names: list[str], config: Path, flags: Any, eval_env: str | None) -> str:
     """The line that trains with a config file, which cannot bring the user's code along."""
     command = ["fastrl", "train", *names, "--config", str(config)]
     for flag, name in ("--encoder", flags.encoder), ("--goal-reward", flags.goal_reward):
         command += [flag, name] if name else []
+    from fastrl.envs import runs_user_code
+
+    command += ["--eval-env", eval_env] if eval_env and runs_user_code(eval_env) else []
     return shlex.join(command)

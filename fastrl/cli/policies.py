@@ -1,7 +1,10 @@
 """The commands that use a stored policy: `fastrl eval`, `record` and `export`."""
 
 import json
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,6 +15,8 @@ from fastrl.errors import UsageError
 
 if TYPE_CHECKING:
     from fastrl.collect.evaluation import Evaluation
+    from fastrl.runs.group import GroupFolder
+    from fastrl.runs.statistics import Estimate
 
 WholeNumber = Annotated[str | None, arg(metavar="INT")]  # As text, for the config to convert.
 
@@ -47,10 +52,12 @@ class PlayFlags:
 
 @dataclass(frozen=True)
 class _EvalFlags(PlayFlags):
-    """Play a stored policy's deterministic actions, and report its returns."""
+    """Play a stored policy, or each of a group of seeds, and report the returns."""
 
     reset_options: Annotated[str | None, arg(metavar="JSON")] = None
     """A JSON list with the options of each episode's reset, to play each scenario once."""
+    sample: FlagCreatePairsOff[bool] = False
+    """Draw actions from the policy, instead of taking its deterministic ones."""
     render: FlagCreatePairsOff[bool] = False
     """Show the episodes in a window, one after another. Closing it ends them."""
     json: FlagCreatePairsOff[bool] = False
@@ -58,22 +65,87 @@ class _EvalFlags(PlayFlags):
 
 
 def evaluate(arguments: list[str]) -> None:
-    """Report the returns of a stored policy, or watch it play."""
+    """Report the returns of a stored policy or a group of seeds, or watch a policy play."""
     flags: _EvalFlags = parse(_EvalFlags, arguments, "fastrl eval")
-    from fastrl.api import policies
+    from fastrl.api.policies import play_stored
+    from fastrl.envs.batched.keeper import Keeper
+    from fastrl.runs.group import GroupFolder
 
-    play = policies.watch if flags.render else policies.evaluate
     try:
         scenarios = None if flags.reset_options is None else json.loads(flags.reset_options)
     except ValueError as error:
         example = '\'[{"level": 1}, {"level": 2}]\''
         raise UsageError(f"--reset-options must be JSON, such as {example}: {error}") from error
-    result = play(flags.run, **flags.keywords(), reset_options=scenarios)
+    keywords = flags.keywords()
+    keywords.update(reset_options=scenarios, deterministic=not flags.sample)
+    with Keeper() as keeper:
+        play: Callable[[Path], Evaluation] = partial(
+            play_stored, keeper=keeper, in_window=flags.render, **keywords
+        )
+        if (group := GroupFolder.at(flags.run)).config.is_file():
+            _evaluate_group(group, play, flags)
+            return
+        result = play(flags.run)
     if flags.json:
-        mean, std = (result.mean_return, result.std_return) if result.returns else (None, None)
-        print(json.dumps({"mean_return": mean, "std_return": std, **asdict(result)}))
+        print(json.dumps(_as_json(result)))
+    elif result.returns:
+        print(describe_returns(result))
+        for key, mean in result.info_means.items():
+            print(f"  {key} {mean:,.6g}")
     else:
-        print(describe_returns(result) if result.returns else "closed before an episode ended")
+        print("closed before an episode ended")
+
+
+def _evaluate_group(
+    group: "GroupFolder", play: Callable[[Path], "Evaluation"], flags: _EvalFlags
+) -> None:
+    from fastrl.runs.statistics import estimate
+
+    seeds = group.read()[0]
+    if flags.render:
+        raise UsageError(f"--render shows one run, such as {group.run(seeds[0]).path}")
+    stored = [seed for seed in seeds if group.run(seed).checkpoint(flags.checkpoint).is_file()]
+    if not stored:
+        raise UsageError(f"no seed in {group.path} has a {flags.checkpoint} checkpoint yet")
+    results = {seed: play(group.run(seed).path) for seed in stored}
+    score = estimate([result.mean_return for result in results.values()])
+    if flags.json:
+        by_seed = {seed: _as_json(results[seed]) if seed in results else None for seed in seeds}
+        print(json.dumps({**score._asdict(), "seeds": by_seed}))
+        return
+    for seed in seeds:
+        result = results.get(seed)
+        outcome = describe_returns(result) if result else f"has no {flags.checkpoint} checkpoint"
+        print(f"seed {seed:<{len(str(max(seeds)))}}  {outcome}")
+    if len(results) > 1:
+        some = "" if len(results) == len(seeds) else f" of the {len(seeds)}"
+        print(describe_estimate(score, f"{len(results)}{some} seeds"))
+
+
+def describe_estimate(score: "Estimate", seeds: str) -> str:
+    return (
+        f"Interquartile mean {score.iqm:,.1f} over {seeds} "
+        f"(95% bootstrap interval {score.low:,.1f} to {score.high:,.1f})."
+    )
+
+
+def _as_json(result: "Evaluation") -> dict[str, Any]:
+    mean, std = (result.mean_return, result.std_return) if result.returns else (None, None)
+    return _plain(
+        {"mean_return": mean, "std_return": std, **vars(result), "info_means": result.info_means}
+    )
+
+
+def _plain(value: Any) -> Any:
+    """What strict JSON can hold: null for a number that is not finite, and text for an object."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)
 
 
 def describe_returns(result: "Evaluation") -> str:

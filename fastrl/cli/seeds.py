@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.api.experiments import start_group
-from fastrl.cli.display import many_runs_display
+from fastrl.cli.display import describe_preset, many_runs_display
+from fastrl.cli.policies import describe_estimate
 from fastrl.errors import TrainingError
 from fastrl.experiments.seeds import Group
 from fastrl.runs.job import Job
@@ -18,7 +19,9 @@ def train_seeds(
         group = start_group(
             job, seeds, out, resume=resume, fresh_episodes=fresh_episodes, show=show
         )
-    print(f"{job.run_spec.algorithm.name} on {job.run_spec.env} in {group.path}")
+    named = (each["preset"] for each in group.summaries.values() if each.get("preset"))
+    preset = next((f", from {describe_preset(name)}," for name in named), "")
+    print(f"{job.run_spec.algorithm.name} on {job.run_spec.env}{preset} in {group.path}")
     width = len(str(max(group.summaries)))
     for seed, summary in group.summaries.items():
         outcome = "failed" if seed in group.failures else _outcome(summary)
@@ -43,7 +46,4 @@ def _summary(group: Group) -> str:
     if score is None or count < 2:
         return ""
     seeds = f"{count} seeds" if count == total else f"{count} of the {total} seeds"
-    return (
-        f"Interquartile mean {score.iqm:,.1f} over {seeds} "
-        f"(95% bootstrap interval {score.low:,.1f} to {score.high:,.1f}).\n"
-    )
+    return f"{describe_estimate(score, seeds)}\n"

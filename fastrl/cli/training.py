@@ -22,6 +22,9 @@ from fastrl.config.on_policy import RolloutConfig
 from fastrl.config.registry import ALGORITHMS
 from fastrl.errors import UsageError
 
+# The user's own code, and options that TOML cannot hold, have to be given again.
+_GIVEN_AGAIN = (*CHANGEABLE, "eval_env", "eval_env_option")
+
 
 @dataclass(frozen=True, kw_only=True)
 class _RunFlags(JobFlags):
@@ -77,7 +80,8 @@ def _overview() -> str:
     return (
         "usage: fastrl train ALGO ENV [FLAGS]\n       fastrl train --config FILE.toml [FLAGS]\n\n"
         f"ALGO is one of:\n{listed}\n\n"
-        "ENV is an EnvPool id, else a Gymnasium id; or gym:ID, gym:module:ID, py:module:factory.\n"
+        "ENV is an EnvPool id, else a Gymnasium id; or gym:ID, gym:module:ID, py:module:factory,\n"
+        "or vec:ID for an id's own batched env.\n"
         "With --dataset it is only for evaluation, and may be left out.\n"
         "\nThe most used flags are --steps, --seed, --seeds, --out, --config and --preset.\n"
         "`fastrl train ALGO --help` lists them all."
@@ -104,7 +108,7 @@ class _ResumeFlags:
 def resume(arguments: list[str]) -> None:
     """Continue a run, or extend it."""
     _refuse_fixed_settings(arguments)
-    schema = with_settings(_ResumeFlags, RolloutConfig, only=CHANGEABLE)
+    schema = with_settings(_ResumeFlags, RolloutConfig, only=_GIVEN_AGAIN)
     flags = parse(schema, arguments, "fastrl resume")
     with long_imports():
         from fastrl.api import experiments, training
@@ -132,7 +136,7 @@ def resume(arguments: list[str]) -> None:
 
 def _refuse_fixed_settings(arguments: list[str]) -> None:
     settings = {field.name for each in ALGORITHMS.values() for field in fields(each.config)}
-    fixed = settings - {*CHANGEABLE, "env_option"}
+    fixed = settings - {*_GIVEN_AGAIN, "env_option"}
     for flag in (word.partition("=")[0] for word in arguments if word.startswith("--")):
         if flag[2:].replace("-", "_").removeprefix("no_") in fixed:
             raise UsageError(

@@ -58,22 +58,24 @@ class _SweepFlags:
 
 def sweep(arguments: list[str]) -> None:
     """Search for the best settings."""
-    schema = with_settings(_SweepFlags, RolloutConfig, only=_SETTINGS)
+    schema = with_settings(_SweepFlags, RolloutConfig, only=(*_SETTINGS, "eval_env"))
     flags = parse(schema, arguments, "fastrl sweep")
     trials = _TRIALS.convert(flags.trials)
     from fastrl.api.experiments import read_sweep
     from fastrl.api.training import start_or_resume
-    from fastrl.cli.display import many_runs_display
+    from fastrl.cli.display import describe_preset, many_runs_display
     from fastrl.envs import runs_user_code
     from fastrl.experiments.sweep import Sweep, best_of
 
+    out = (flags.out or Path("runs", f"sweep-{flags.file.stem}")).expanduser()
     job, space = read_sweep(
         flags.file.expanduser(),
+        out,
         flags.env,
         *named_functions(flags),
         given_settings(flags, RolloutConfig, arguments),
     )
-    out = (flags.out or Path("runs", f"sweep-{flags.file.stem}")).expanduser()
+    print(f"Trials begin from {describe_preset(job.run_spec.preset)}.")
     search = Sweep(job=job, space=space, path=out, trials=trials, prune=flags.prune)
     with many_runs_display() as show:
         ended = search.run(
@@ -88,7 +90,7 @@ def sweep(arguments: list[str]) -> None:
     if best := best_of(ended):
         run_spec = job.run_spec
         names = [run_spec.algorithm.name, run_spec.env] if runs_user_code(run_spec.env) else []
-        command = train_command(names, search.best_config, flags)
+        command = train_command(names, search.best_config, flags, run_spec.config.eval_env)
         print(f"Best is {_trial_line(best)}\nTrain with: {command}")
     elif len(ended) >= trials:
         raise TrainingError("no trial ended with a return")
@@ -134,7 +136,7 @@ def autotune(arguments: list[str]) -> None:
     )
     with written_whole(out) as file:
         file.write(run_spec.to_toml().encode())
-    command = train_command([algo, env], out, flags)
+    command = train_command([algo, env], out, flags, run_spec.config.eval_env)
     print(f"\nFastest:\n{_timing_line(*fastest)}\nTrain with: {command}")
 
 

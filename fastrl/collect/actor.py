@@ -7,7 +7,7 @@ import numpy as np
 
 from fastrl.buffers import RolloutBuffer
 from fastrl.engine import ForwardPass
-from fastrl.envs import Step
+from fastrl.envs import Envs, Step
 from fastrl.nets.policy import Policy
 from fastrl.saved import Saved
 from fastrl.spec import Array, EnvSpec, Observations
@@ -43,9 +43,13 @@ class Actor:
     def reset(self, env_ids: Array) -> None:
         """The next action of each of these envs is the first of an episode."""
 
-    def reset_restarted(self, env_ids: Array, step: Step) -> None:
+    def reset_restarted(self, env_ids: Array, step: Step, envs: Envs) -> None:
         """Resets for those of these envs in which `step` began a new episode."""
-        if self.has_state and np.count_nonzero(step.valid) < len(env_ids):
+        if not self.has_state:
+            return
+        if envs.resets_at_once:
+            self.reset(env_ids[step.terminated | step.truncated])
+        elif np.count_nonzero(step.valid) < len(env_ids):
             self.reset(env_ids[~step.valid])
 
     def prepare(self, rows: int) -> None:
@@ -65,14 +69,23 @@ class Actor:
 
 
 def empty_rollout(
-    spec: EnvSpec, horizon: int, num_envs: int, extras: Extras = Actor.extras
+    spec: EnvSpec,
+    horizon: int,
+    num_envs: int,
+    extras: Extras = Actor.extras,
+    *,
+    with_final_obs: bool = False,
 ) -> RolloutBuffer:
-    """With a field for each part of a step, and for each of an actor's `extras`."""
+    """With a field for each part of a step, and for each of an actor's `extras`.
+
+    Envs that reset at once need `final_obs`, which counts only in the rows that are truncated.
+    """
     example = {
         "obs": spec.zeros(num_envs),
         "action": spec.zero_actions(num_envs),
         **{name: np.repeat(row[None], num_envs, axis=0) for name, row in extras.items()},
         "reward": np.zeros(num_envs, np.float32),
         **dict.fromkeys(("terminated", "truncated", "valid"), np.zeros(num_envs, bool)),
+        **({"final_obs": spec.zeros(num_envs)} if with_final_obs else {}),
     }
     return RolloutBuffer(horizon, num_envs, example=example)

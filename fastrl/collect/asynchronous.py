@@ -8,7 +8,7 @@ import numpy as np
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.collect.actor import Actor, Extras, empty_rollout
 from fastrl.collect.collector import Observe, TransitionWriter
-from fastrl.collect.synchronous import add_step
+from fastrl.collect.synchronous import action_after, add_step
 from fastrl.collect.thread import AsyncCollector, CollectorThread
 from fastrl.collect.weights import PolicyCopy
 from fastrl.config.off_policy import OffPolicyConfig
@@ -37,7 +37,9 @@ class AsyncRolloutCollector(AsyncCollector[RolloutBuffer, Observations]):
         self._horizon = config.horizon
         # The rollout that is due, the next, and the observations which that one leads to.
         length = 2 * config.horizon + 1
-        self._ring = ring = empty_rollout(envs.spec, length, envs.num_envs, actor.extras)
+        self._ring = ring = empty_rollout(
+            envs.spec, length, envs.num_envs, actor.extras, with_final_obs=envs.resets_at_once
+        )
         self._obs: Observations = ring.flat("obs")
         self._fields = {name: ring.flat(name) for name in ring.names}
         self._handed_rounds = self._counted_rounds = 0
@@ -71,8 +73,10 @@ class AsyncRolloutCollector(AsyncCollector[RolloutBuffer, Observations]):
         for name, values in zip(_OUTCOMES, step[1:], strict=True):
             self._fields[name][rows] = values
         for key, storage in self._obs.items():
-            storage[next_rows] = step.obs[key]
-        self._actor.reset_restarted(envs, step)
+            storage[next_rows] = self.envs.latest_obs[key]
+        for key, storage in self._fields.get("final_obs", {}).items():
+            storage[rows[step.truncated]] = step.obs[key][step.truncated]
+        self._actor.reset_restarted(envs, step, self.envs)
 
     def learnable_steps(self, full_rounds: int) -> int:
         if full_rounds > self._counted_rounds:
@@ -110,7 +114,7 @@ class AsyncTransitionCollector(AsyncCollector[TransitionWriter, None]):
         self._actor = actor
         self._config = config
         self._observe = observe
-        self._obs = envs.reset()
+        self._obs = {key: first.copy() for key, first in envs.reset().items()}
         self._action = envs.spec.zero_actions(envs.num_envs)
         if config.learns_next_action:
             self._action[:] = actor.act(np.arange(envs.num_envs), self._obs)[0]
@@ -141,14 +145,15 @@ class AsyncTransitionCollector(AsyncCollector[TransitionWriter, None]):
 
     def store(self, envs: Array, numbers: Array, step: Step) -> None:
         obs, action, next_action = self._obs_of(envs), self._action.take(envs, 0), None
-        self._actor.reset_restarted(envs, step)
+        self._actor.reset_restarted(envs, step, self.envs)
         if self._observe:
             self._unobserved.append((obs, step.valid))
         if self._config.learns_next_action:
-            self._action[envs] = next_action = self._actor.act(envs, step.obs)[0]
+            self._action[envs] = chosen = self._actor.act(envs, self.envs.latest_obs)[0]
+            next_action = action_after(step, chosen, self._actor, self.envs)
         add_step(self._buffer, self._config, obs, action, step, next_action, envs)
         for key, latest in self._obs.items():
-            latest[envs] = step.obs[key]
+            latest[envs] = self.envs.latest_obs[key]
 
     def learnable_steps(self, full_rounds: int) -> int:
         return self.envs.steps

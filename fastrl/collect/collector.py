@@ -1,11 +1,12 @@
 """What a loop asks of whatever gathers its experience, wherever the environments are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Generic, Literal, Protocol, TypeAlias, TypeVar, get_args
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, get_args
 
 from fastrl.buffers import RolloutBuffer
 from fastrl.envs import Envs, Episode
+from fastrl.errors import UsageError
 from fastrl.saved import Saved
 from fastrl.spec import Array, Observations
 
@@ -62,6 +63,16 @@ class Collector(Generic[Out, Result]):
     def time_breakdown(self) -> dict[Activity, float]:
         """Seconds so far. Several threads may spend them side by side."""
         return dict(self.stopwatch.seconds)
+
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Between two calls of `collect`, or from a watcher of the envs."""
+        if self.envs is None:
+            raise UsageError("call_envs needs a run whose envs last from one update to the next")
+        return self.envs.call(method, arguments)
+
+    def restart(self, seed: int) -> None:
+        """Begins new episodes, since an evaluation has used the envs."""
+        raise NotImplementedError
 
     def rest(self) -> None:
         """Waits until nothing is being collected. That lasts until the next `collect`."""

@@ -1,15 +1,17 @@
 """Plays whole episodes with an actor, as evaluation does."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from fastrl.collect.actor import Actor
 from fastrl.envs import Envs, Episode
 from fastrl.envs.rendered import ViewerClosedError
+from fastrl.spec import Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     success_rate: float | None  # Where the environment reports success.
+    infos: list[dict[str, Any]] = field(default_factory=list, compare=False)  # Of each last step.
 
     @property
     def mean_return(self) -> float:
@@ -25,6 +28,17 @@ class Evaluation:
     @property
     def std_return(self) -> float:
         return statistics.pstdev(self.returns)
+
+    @property
+    def info_means(self) -> dict[str, float]:
+        """Of each entry that is one finite number or flag, over the episodes that have it."""
+        numbers: dict[str, list[float]] = {}
+        for key, value in (entry for info in self.infos for entry in info.items()):
+            is_numeric = isinstance(value, int | float | np.generic | np.ndarray)
+            array = np.asarray(value if is_numeric else ())
+            if array.size == 1 and array.dtype.kind in "biuf" and np.isfinite(array).all():
+                numbers.setdefault(key, []).append(float(array.item()))
+        return {key: statistics.fmean(values) for key, values in numbers.items()}
 
     def metrics(self) -> dict[str, float]:
         """What a run logs of it."""
@@ -37,24 +51,37 @@ def success_rate(episodes: Iterable[Episode]) -> float | None:
     return statistics.fmean(outcomes) if outcomes else None
 
 
+def shares_by_reset(envs: Envs, episodes: int) -> Iterator[Array]:
+    """For each reset of all envs, the episodes that each then owes.
+
+    The shares are fixed, since taking the first episodes to end would favour short ones. A batched
+    env is reset for each episode, as its rows cannot be cut short or given options one by one.
+    """
+    at_once = envs.batching.episodes_per_reset if envs.batching else episodes
+    for first in range(0, episodes, at_once):
+        count = min(at_once, episodes - first)
+        yield count // envs.num_envs + (np.arange(envs.num_envs) < count % envs.num_envs)
+
+
 def play(actor: Actor, envs: Envs, episodes: int) -> Evaluation:
-    """Each env owes a fixed share; taking the first episodes to end would favour short ones."""
-    owed = [len(range(env, episodes, envs.num_envs)) for env in range(envs.num_envs)]
-    played: list[Episode] = []
+    rounds: list[list[Episode]] = []
+    ids = np.arange(envs.num_envs)
     with suppress(ViewerClosedError):
-        ids, obs = np.arange(envs.num_envs), envs.reset()
-        actor.reset(ids)
-        while len(played) < episodes:
-            step = envs.step(actor.in_env_units(actor.act(ids, obs)[0]))
-            actor.reset_restarted(ids, step)
-            obs = step.obs
-            for episode in envs.pop_episodes():
-                if owed[episode.env]:
-                    owed[episode.env] -= 1
-                    played.append(episode)
-    played.sort(key=lambda episode: episode.env)
+        for owed in shares_by_reset(envs, episodes):
+            rounds.append([])
+            envs.reset()
+            actor.reset(ids)
+            while owed.any():
+                step = envs.step(actor.in_env_units(actor.act(ids, envs.latest_obs)[0]))
+                actor.reset_restarted(ids, step, envs)
+                for episode in envs.pop_episodes():
+                    if owed[episode.env]:
+                        owed[episode.env] -= 1
+                        rounds[-1].append(episode)
+    played = [each for own in rounds for each in sorted(own, key=lambda episode: episode.env)]
     return Evaluation(
         returns=[episode.score for episode in played],
         lengths=[episode.length for episode in played],
         success_rate=success_rate(played),
+        infos=[dict(episode.info) for episode in played],
     )

@@ -11,7 +11,7 @@ from fastrl.collect.actor import Actor, Extras
 from fastrl.config.off_policy import ContinuousConfig, OffPolicyConfig
 from fastrl.nets.policy import Policy
 from fastrl.saved import SavedKey
-from fastrl.spec import MASK_KEY, Array, BoxActions, DiscreteActions, Observations
+from fastrl.spec import MASK_KEY, Actions, Array, DiscreteActions, Observations
 
 _CALLS_PER_ADAPTATION = 50
 _ADAPTATION_FACTOR = 1.05
@@ -43,7 +43,7 @@ class RandomActions(ExplorationStrategy):
 
     def __init__(
         self,
-        actions: DiscreteActions | BoxActions,
+        actions: Actions,
         epsilon: Callable[[int], float],
         rng: np.random.Generator,
         exponents: Array | None = None,
@@ -65,7 +65,7 @@ class RandomActions(ExplorationStrategy):
         return np.where(strays, self._draw(action, context.obs), action)
 
     def _draw(self, like: Array, obs: Observations) -> Array:
-        if isinstance(self._actions, BoxActions):
+        if not isinstance(self._actions, DiscreteActions):
             return 2 * self._rng.random(like.shape, np.float32) - 1
         scores = self._rng.random((len(like), *self._actions.sizes))
         if MASK_KEY in obs:

@@ -1,6 +1,7 @@
 """The collectors that step all environments together, in the learner's thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,10 @@ class RolloutCollector(RolloutSource):
     def env_steps(self) -> int:
         return self.envs.steps
 
+    def restart(self, seed: int) -> None:
+        self._obs = self.envs.restart(seed)
+        self._actor.reset(np.arange(self.envs.num_envs))
+
     def collect(self, out: RolloutBuffer) -> Observations:
         envs, actor, obs, lap = self.envs, self._actor, self._obs, self.stopwatch.lap
         if self._refresh:
@@ -39,6 +44,7 @@ class RolloutCollector(RolloutSource):
         actor.draw_ahead(out.horizon, out.num_envs)
         ids, observed, actions = np.arange(envs.num_envs), out["obs"].items(), out["action"]
         declared = [(name, out[name]) for name in actor.extras]
+        final = out["final_obs"].items() if envs.resets_at_once else ()
         rewards, terminated, truncated, valid = (out[name] for name in Step._fields[1:])
         for time in range(out.horizon):
             action, extras = actor.act(ids, obs)
@@ -53,8 +59,11 @@ class RolloutCollector(RolloutSource):
             lap("buffer")
             step = envs.recv()[1]
             lap("env")
-            obs, rewards[time], terminated[time], truncated[time], valid[time] = step
-            actor.reset_restarted(ids, step)
+            _, rewards[time], terminated[time], truncated[time], valid[time] = step
+            obs = envs.latest_obs
+            for key, storage in final:
+                storage[time, step.truncated] = step.obs[key][step.truncated]
+            actor.reset_restarted(ids, step, envs)
             lap("buffer")
         out.mark_full()
         self._obs = obs
@@ -89,6 +98,14 @@ def add_step(
     )
 
 
+def action_after(step: Step, chosen: Array, actor: Actor, envs: Envs) -> Array:
+    """What SARSA bootstraps from. That is `chosen`, except where it begins a new episode."""
+    if not (envs.resets_at_once and step.truncated.any()):
+        return chosen
+    at_the_end = actor.act(np.arange(envs.num_envs), step.obs)[0]
+    return np.where(step.truncated[:, None], at_the_end, chosen)
+
+
 class TransitionCollector(TransitionSource):
     """Chooses and sends each action as soon as its observation is there.
 
@@ -119,6 +136,22 @@ class TransitionCollector(TransitionSource):
         self._action = actor.act(np.arange(envs.num_envs), self._obs)[0]
         self._has_sent = False  # Until the first step, a checkpoint may replace the action.
 
+    def restart(self, seed: int) -> None:
+        ids = np.arange(self.envs.num_envs)
+        self._obs = self.envs.restart(seed)
+        self._actor.reset(ids)
+        self._action, self._has_sent = self._actor.act(ids, self._obs)[0], False
+
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        if self.env_steps:  # An unbroken run would have this step in flight by now.
+            self._send_unless_sent()
+        return super().call_envs(method, arguments)
+
+    def _send_unless_sent(self) -> None:
+        if not self._has_sent:
+            self._has_sent = True
+            self.envs.send(self._actor.in_env_units(self._action))
+
     def collect(self, out: TransitionWriter) -> None:
         """Takes one step in every environment."""
         envs, actor, lap = self.envs, self._actor, self.stopwatch.lap
@@ -126,19 +159,22 @@ class TransitionCollector(TransitionSource):
         if self._refresh:
             self._refresh()
             lap("update")
-        if not self._has_sent:
-            envs.send(actor.in_env_units(action))
-            self._has_sent = True
+        self._send_unless_sent()
         ids, step = envs.recv()
         lap("env")
-        if envs.steps - self.env_steps < envs.num_envs:
-            actor.reset(ids[~step.valid])
+        if envs.resets_at_once or envs.steps - self.env_steps < envs.num_envs:
+            actor.reset_restarted(ids, step, envs)
         self.env_steps = envs.steps
         if self._observe:
             self._observe(obs, step.valid)
-        self._obs, self._action = step.obs, actor.act(ids, step.obs)[0]
+        self._obs, self._action = envs.latest_obs, actor.act(ids, envs.latest_obs)[0]
+        next_action = (
+            action_after(step, self._action, actor, envs)
+            if self._config.learns_next_action
+            else None
+        )
         lap("actor")
         envs.send(actor.in_env_units(self._action))
         lap("env")
-        add_step(out, self._config, obs, action, step, self._action)
+        add_step(out, self._config, obs, action, step, next_action)
         lap("buffer")

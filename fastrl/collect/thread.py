@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -117,6 +117,8 @@ class CollectorThread:
 
     def wait_until_resting(self) -> None:
         """After this, nothing is collected until the next call of `next_round`."""
+        if self._thread.ident is None:
+            return
         self._wait_until(lambda: self._has_ended or (self._is_resting and self._weights.is_current))
 
     def raise_error(self) -> None:
@@ -216,6 +218,10 @@ class AsyncCollector(Collector[Out, Result]):
     def time_breakdown(self) -> dict[Activity, float]:
         more = self.thread.stopwatch.seconds
         return {name: seconds + more[name] for name, seconds in self.stopwatch.seconds.items()}
+
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        self.rest()  # Only one thread at a time may use the envs.
+        return super().call_envs(method, arguments)
 
     def rest(self) -> None:
         self.thread.wait_until_resting()

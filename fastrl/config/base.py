@@ -19,6 +19,9 @@ MAX_SEED = 10**15
 MAX_EPISODES = 10**6
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
+MANY_ENVS = 512  # From this many on, the settings for a few envs no longer suit.
+
+OPTION_TABLES = "env_option", "eval_env_option"
 
 # The settings that may differ from one process of a run to the next. The rest define the run.
 CHANGEABLE = (
@@ -38,7 +41,9 @@ class RunConfig:
         0, "The seed from which every random stream of the run derives.", low=0, high=MAX_SEED
     )
 
-    num_envs: int = setting(8, "Copies of the environment.", low=1, high=65_536)
+    num_envs: int = setting(
+        8, "Copies of the environment, or rows of a batched one.", low=1, high=65_536
+    )
     env_option: dict[str, Any] = setting({}, "Passed to the environment when it is made.")
     max_episode_steps: int | None = setting(
         None, "Time limit of an episode; none keeps the env's own.", low=1, high=2**31 - 1
@@ -72,6 +77,9 @@ class RunConfig:
     hidden: tuple[int, ...] = setting((64, 64), "Hidden layer widths.", low=1, high=MAX_WIDTH)
     activation: Activation = setting("tanh", "The activation function of the hidden layers.")
     normalize_obs: bool = setting(False, "Standardise vectors and pixels by running statistics.")
+    normalizer_eps: float = setting(
+        1e-8, "Added to the running variance of observations and returns.", low=1e-30
+    )
 
     init_from: str | None = setting(None, "Start from the weights of this run or checkpoint.")
     init_optimizer: bool = setting(False, "Take init_from's optimizer state too.")
@@ -111,6 +119,12 @@ class RunConfig:
     )
     eval_every: int | None = setting(
         None, "Steps between evaluations, by default a tenth of the run; 0 turns them off.", low=0
+    )
+    eval_env: str | None = setting(
+        None, "Evaluate on this env, which gets only eval_env_option; by default on the run's."
+    )
+    eval_env_option: dict[str, Any] = setting(
+        {}, "Passed to the evaluation's env, over the env_option if that is the run's."
     )
     eval_episodes: int = setting(20, "Episodes in each evaluation.", low=1, high=MAX_EPISODES)
     checkpoint_every: int | None = setting(

@@ -10,7 +10,15 @@ from fastrl.config.workers import MAX_WORKERS, WorkerSettings
 from fastrl.errors import UsageError
 
 # They are about environments that last for the whole run.
-_UNUSED = "collect", "env_workers", "env_batch", "retry_seeds", "retry_below", "log_info"
+_UNUSED: tuple[str, ...] = (
+    "collect",
+    "env_workers",
+    "env_batch",
+    "retry_seeds",
+    "retry_below",
+    "log_info",
+)
+_UNUSED += "eval_env", "eval_env_option"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,9 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
     max_return: float | None = setting(None, "Clip TD targets from above.")
     reward_clip: float | None = setting(None, "Clip rewards to plus or minus this.", above=0)
     reward_scale: float = setting(1.0, "Multiply rewards by this, after clipping.", above=0)
+    normalize_reward: bool = setting(
+        False, "Divide rewards by the running root mean square of those that are not 0."
+    )
 
     buffer_size: int = setting(1_000_000, "Transitions kept for replay.", low=1, high=2**31 - 1)
     n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
@@ -93,6 +96,11 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
         low, high = self.min_return, self.max_return
         if low is not None and high is not None and low > high:
             raise UsageError(f"min_return {low} is above max_return {high}")
+        if self.normalize_reward and (low, high, self.reward_scale) != (None, None, 1):
+            raise UsageError(
+                "normalize_reward chooses the scale of rewards and values as the run goes; "
+                "leave out reward_scale, min_return and max_return, or give --no-normalize-reward"
+            )
         if self.buffer_size < (least := self.num_envs * self.n_step):
             raise UsageError(f"buffer_size must be at least num_envs times n_step, {least:,}")
 

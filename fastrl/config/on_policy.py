@@ -1,10 +1,11 @@
 """Settings of the algorithms that learn from their latest rollout."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fastrl.config.base import CriticSettings, RunConfig
+from fastrl.config.base import MANY_ENVS, CriticSettings, RunConfig
 from fastrl.config.optimizer import OptimizerConfig, OptimizerKind, Schedule
 from fastrl.config.settings import setting
 from fastrl.config.workers import WorkerSettings
@@ -21,6 +22,15 @@ class RolloutConfig(WorkerSettings, RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_workers(self.num_envs)
+
+    def cautions(self) -> Iterator[str]:
+        yield from super().cautions()
+        rollouts = math.ceil(self.steps / (self.horizon * self.num_envs))
+        if self.num_envs >= MANY_ENVS and rollouts < 10:
+            yield (
+                f"This run will learn little: its {self.steps:,} steps fill only {rollouts} "
+                f"rollouts of {self.num_envs:,} envs by {self.horizon:,} steps. Raise --steps."
+            )
 
     @property
     def rows_per_update(self) -> int:

@@ -11,9 +11,11 @@ from fastrl.config.on_policy import A2CConfig, A3CConfig, PPOConfig, RolloutConf
 from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
 from fastrl.config.settings import respelt
 from fastrl.errors import UsageError, unknown_name
-from fastrl.spec import BoxActions, EnvSpec
+from fastrl.spec import BoxActions, EnvSpec, MixedActions
 
-ActionKind: TypeAlias = Literal["discrete", "multi-discrete", "continuous", "unbounded"]
+ActionKind: TypeAlias = Literal["discrete", "multi-discrete", "continuous", "unbounded", "mixed"]
+_UNMIXED: tuple[ActionKind, ...] = "discrete", "multi-discrete", "continuous", "unbounded"
+_ANY = get_args(ActionKind)
 
 _NEEDS_BOUNDS = ": it stretches tanh over their range, which must be finite in float32"
 
@@ -24,12 +26,14 @@ class Algorithm:
     config: type[RunConfig]  # Decides which loop trains the learner.
     # A class, or "module:class". None is the one that fastrl ships for the config.
     learner: type | str | None
-    actions: tuple[ActionKind, ...] = get_args(ActionKind)
+    actions: tuple[ActionKind, ...] = _UNMIXED
 
     def require_fit(self, spec: EnvSpec, env: str) -> None:
         kind = "discrete" if spec.actions.width == 1 else "multi-discrete"
         if isinstance(spec.actions, BoxActions):
             kind = "continuous" if spec.actions.bounded().all() else "unbounded"
+        elif isinstance(spec.actions, MixedActions):
+            kind = "mixed"
         if kind not in self.actions:
             fitting = [name for name, other in ALGORITHMS.items() if kind in other.actions]
             reason = _NEEDS_BOUNDS if kind == "unbounded" and "continuous" in self.actions else ""
@@ -56,17 +60,17 @@ def find_algorithm(name: str) -> Algorithm:
     return ALGORITHMS[known]
 
 
-register(Algorithm("ppo", PPOConfig, None))
-register(Algorithm("a2c", A2CConfig, None))
-register(Algorithm("a3c", A3CConfig, None))
+register(Algorithm("ppo", PPOConfig, None, _ANY))
+register(Algorithm("a2c", A2CConfig, None, _ANY))
+register(Algorithm("a3c", A3CConfig, None, _ANY))
 register(Algorithm("dqn", DQNConfig, None, ("discrete",)))
 register(Algorithm("ddpg", DDPGConfig, None, ("continuous",)))
 register(Algorithm("td3", TD3Config, None, ("continuous",)))
 register(Algorithm("sac", SACConfig, None, ("continuous",)))
-register(Algorithm("vpg", VPGConfig, None))
-register(Algorithm("trpo", TRPOConfig, None))
-register(Algorithm("reps", REPSConfig, None))
-register(Algorithm("maml", MAMLConfig, None))
-register(Algorithm("bc", BCConfig, None))
+register(Algorithm("vpg", VPGConfig, None, _ANY))
+register(Algorithm("trpo", TRPOConfig, None, _ANY))
+register(Algorithm("reps", REPSConfig, None, _ANY))
+register(Algorithm("maml", MAMLConfig, None, _ANY))
+register(Algorithm("bc", BCConfig, None, _ANY))
 register(Algorithm("cql", CQLConfig, None, ("discrete",)))
 register(Algorithm("td3bc", TD3BCConfig, None, ("continuous",)))

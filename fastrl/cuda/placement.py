@@ -24,6 +24,11 @@ Operand: TypeAlias = Any
 _MOST_FOR_DATA = 0.6  # Of a GPU's free memory. The rest is for updates, and episodes' first frames.
 
 
+def on_host(values: Array | Tensor) -> Array:
+    """This waits for a GPU, if that is where they are."""
+    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
+
+
 class Feed:
     """Write to `array`, then `send`, and an update finds the values in `tensor`."""
 

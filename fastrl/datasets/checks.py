@@ -8,7 +8,17 @@ import numpy as np
 
 from fastrl.datasets.dataset import Dataset
 from fastrl.errors import UsageError
-from fastrl.spec import MASK_KEY, SOLE_KEY, Array, BoxActions, DiscreteActions, EnvSpec, FieldSpec
+from fastrl.spec import (
+    MASK_KEY,
+    SOLE_KEY,
+    Actions,
+    Array,
+    BoxActions,
+    DiscreteActions,
+    EnvSpec,
+    FieldSpec,
+    MixedActions,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +69,18 @@ def conformed(raw: Dataset, spec: EnvSpec) -> Dataset:
     action = shaped("actions", raw.action, actions.shape, actions.dtype, steps)
     if isinstance(actions, BoxActions):
         action = _within_bounds(action, actions)
-    else:
-        index = _indices("actions", action, actions, steps)
-        if actions.masked:
-            shape = (sum(actions.sizes),)
+    elif isinstance(actions, MixedActions):
+        chosen, values = np.hsplit(action, [actions.discrete.width])
+        shaped("actions", chosen, actions.discrete.shape, np.int64, steps)  # Refuses fractions.
+        action = np.hstack([chosen, _within_bounds(values, actions.box)])
+    if choices := spec.choices:
+        chosen = action.reshape(len(action), -1)[:, : choices.width]
+        index = _indices("actions", chosen.reshape(-1, *choices.shape), choices, steps)
+        if choices.masked:
+            shape = (sum(choices.sizes),)
             masks = obs[MASK_KEY] = shaped(MASK_KEY, raw.obs[MASK_KEY], shape, bool, frames)
             rows = np.arange(len(raw)) + raw.episode
-            is_legal = masks[rows[:, None], index + actions.offsets]
+            is_legal = masks[rows[:, None], index + choices.offsets]
             _require(is_legal, action, f"actions must be allowed by {MASK_KEY}", steps)
     reward = shaped("rewards", raw.reward, (), np.float32, steps)
     return replace(raw, spec=spec, obs=obs, action=action, reward=reward)
@@ -73,7 +88,11 @@ def conformed(raw: Dataset, spec: EnvSpec) -> Dataset:
 
 def require_same_spaces(declared: EnvSpec, env: EnvSpec) -> None:
     """What the values alone would not show. Dtypes may differ."""
-    ours, theirs = (_described(spec.actions) for spec in (declared, env))
+    ours, theirs = (
+        "; ".join(f"{list(part.path)}: {_described(part.actions)}" for part in spec.action_parts)
+        or _described(spec.actions)
+        for spec in (declared, env)
+    )
     if ours != theirs:
         raise UsageError(f"its actions are {ours}, and the env's {theirs}")
     for key, field in declared.fields.items():
@@ -82,7 +101,8 @@ def require_same_spaces(declared: EnvSpec, env: EnvSpec) -> None:
             raise UsageError(f"its observation {key!r} is a {field}, and the env's a {other}")
 
 
-def _described(actions: DiscreteActions | BoxActions) -> str:
+def _described(actions: Actions) -> str:
+    assert not isinstance(actions, MixedActions)
     if isinstance(actions, DiscreteActions):
         return f"discrete, of sizes {list(actions.sizes)} counted from {list(actions.starts)}"
     low, high = (", ".join(f"{x:.6g}" for x in bound) for bound in (actions.low, actions.high))

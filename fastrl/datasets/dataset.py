@@ -17,7 +17,7 @@ class Dataset:
     spec: EnvSpec
     lengths: Array  # [E], none of them 0.
     obs: Observations  # [N + E, ...], with any action mask, and never stacked into a history.
-    action: Array  # [N, ...], as the environment got them.
+    action: Array  # [N, ...], as the environment got them, but a Dict or Tuple as a flat row.
     reward: Array
     terminated: Array  # An episode whose last step is not terminated was cut short.
     log_prob: Array | None = None  # Of each action, under the policy that chose it.

@@ -22,7 +22,7 @@ from fastrl.envs.simulator import MASK_INFO_KEYS
 from fastrl.envs.spaces import describe, field_paths, holds_mask, spaces_of, with_mask
 from fastrl.errors import UsageError, require
 from fastrl.files import UNFINISHED
-from fastrl.spec import MASK_KEY, SOLE_KEY, Array, DiscreteActions, EnvSpec
+from fastrl.spec import MASK_KEY, SOLE_KEY, Array, EnvSpec
 
 METADATA = "metadata.json"
 _LOG_PROBS = "action_log_probs"
@@ -136,8 +136,8 @@ def _episode(
     masks = [infos[key] for key in MASK_INFO_KEYS if key in infos]
     if holds_mask(observed):
         masks = [stored["observations"][MASK_KEY]]
-    if masks and isinstance(spec.actions, DiscreteActions):
-        mask = column(MASK_KEY, _side_by_side(masks[0]), steps + 1, reason)
+    if masks and spec.choices:
+        mask = column(MASK_KEY, spec.joined_mask(masks[0]), steps + 1, reason)
         obs[MASK_KEY] = mask.reshape(steps + 1, -1)
     log_prob = None
     if _LOG_PROBS in infos:
@@ -149,23 +149,34 @@ def _episode(
         spec=spec,
         lengths=np.array([steps]),
         obs=obs,
-        action=column("actions", stored["actions"], steps, reason),
+        action=_actions(stored["actions"], spec, steps, reason),
         reward=column("rewards", stored["rewards"], steps, reason),
         terminated=shaped("terminations", terminated, (), bool),
         log_prob=log_prob,
     )
 
 
-def _side_by_side(mask: Any) -> Any:
-    """A MultiDiscrete space may have a mask for each choice."""
-    return np.hstack(mask) if isinstance(mask, tuple) else mask
+def _actions(stored: Any, spec: EnvSpec, steps: int, reason: str) -> Array:
+    if not spec.action_parts:
+        return column("actions", stored, steps, reason)
+    columns = []
+    for part in sorted(spec.action_parts, key=lambda part: part.first_column):
+        name = "/".join(map(str, ("actions", *part.path)))
+        try:
+            values = column(name, part.of(stored), steps, reason)
+        except LookupError:
+            raise UsageError(f"there is no {name}") from None
+        columns.append(shaped(name, values, part.actions.shape, values.dtype).reshape(steps, -1))
+    return np.hstack(columns)
 
 
 def require_writable(spec: EnvSpec) -> None:
     _storage_type()
     require("h5py")
-    if unfit := [key for key in spec.fields if "/" in key or key in ("", ".")]:
-        raise UsageError(f"Minari cannot store an observation key such as {unfit[0]!r}; rename it")
+    acted = [str(key) for part in spec.action_parts for key in part.path]
+    for what, keys in ("observation", spec.fields), ("action", acted):
+        if unfit := [key for key in keys if "/" in key or key in ("", ".")]:
+            raise UsageError(f"Minari cannot store an {what} key such as {unfit[0]!r}; rename it")
 
 
 def write_minari(
@@ -205,7 +216,7 @@ def _as_buffer(episode: Dataset) -> Any:
         infos[_LOG_PROBS] = np.insert(episode.log_prob, 0, 0)  # The first info is the reset's.
     return require("minari.data_collector").EpisodeBuffer(
         observations=obs if episode.spec.is_dict else obs[SOLE_KEY],
-        actions=episode.action,
+        actions=episode.spec.nested_actions(episode.action),
         rewards=episode.reward,
         terminations=episode.terminated,
         truncations=episode.is_last & ~episode.terminated,

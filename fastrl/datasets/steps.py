@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastrl.collect.actor import Actor
+from fastrl.collect.evaluation import shares_by_reset
 from fastrl.datasets.dataset import Dataset
 from fastrl.envs import Envs, Step
 from fastrl.errors import UsageError
@@ -50,6 +51,14 @@ class StepRows:
             rows["log_prob"] = log_prob - self._log_stretch
         return rows
 
+    def of_step(self, ids: Array, actions: Array, log_prob: Array, step: Step, envs: Envs) -> Array:
+        """As `steps`, and then the first frames of those that have been reset at once."""
+        rows = self.steps(ids, actions, log_prob, step)
+        if not envs.resets_at_once:
+            return rows
+        begun = self.starts(ids, envs.latest_obs)[step.terminated | step.truncated]
+        return np.concatenate([rows, begun])
+
     def episodes(self, rows: Array) -> Iterator[Dataset]:
         """In the order in which they began. Each env's first row must be a start."""
         by_env = np.argsort(rows["env"], kind="stable")
@@ -75,23 +84,20 @@ class StepRows:
 def roll_out(
     policy: Policy, envs: Envs, episodes: int, rng: np.random.Generator | None = None
 ) -> list[Dataset]:
-    """With `rng` the actions are drawn, and otherwise they are deterministic.
-
-    Each env owes a fixed share; taking the first episodes to end would favour short ones.
-    """
+    """With `rng` the actions are drawn, and otherwise they are deterministic."""
     if rng is not None and policy.head.noise is None:
         raise UsageError("sample needs a policy that draws its actions, as ppo's and sac's do")
     actor, mapping = Actor(policy, rng), policy.mapping
     table, ids = StepRows(envs.spec, with_log_prob=rng is not None), np.arange(envs.num_envs)
-    owed = np.array([len(range(env, episodes, envs.num_envs)) for env in ids])
-    obs = envs.reset()
-    kept = [table.starts(ids, obs)]
-    while owed.any():
-        action, extras = actor.act(ids, obs)
-        step = envs.step(mapping.in_env_units(action))
-        rows = table.steps(ids, mapping.to_env(action), extras["log_prob"], step)
-        actor.reset_restarted(ids, step)
-        kept.append(rows[owed > 0])
-        owed -= (owed > 0) & (step.terminated | step.truncated)
-        obs = step.obs
+    kept = []
+    for owed in shares_by_reset(envs, episodes):
+        kept.append(table.starts(ids, envs.reset()))
+        actor.reset(ids)
+        while owed.any():
+            action, extras = actor.act(ids, envs.latest_obs)
+            step = envs.step(mapping.in_env_units(action))
+            rows = table.of_step(ids, mapping.to_env(action), extras["log_prob"], step, envs)
+            actor.reset_restarted(ids, step, envs)
+            kept.append(rows[owed[rows["env"]] > 0])
+            owed -= (owed > 0) & (step.terminated | step.truncated)
     return list(table.episodes(np.concatenate(kept)))

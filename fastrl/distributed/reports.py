@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from fastrl.collect.collector import Collector, Out, Result
 from fastrl.envs import Envs, Episode
 from fastrl.envs.episodes import Totals, add_total, means_of
+from fastrl.envs.gym.reader import portable_info
+from fastrl.envs.simulator import Info
 
 
 class Report(NamedTuple):
@@ -13,11 +15,13 @@ class Report(NamedTuple):
     steps: int
     episodes: list[tuple[Any, ...]]  # With the run's numbers for envs. Plain tuples pickle faster.
     info: Totals
+    final_infos: list[Info]  # Of each episode.
 
 
 def report_of(envs: Envs, steps: int, first_env: int) -> Report:
-    episodes = [(first_env + env, *rest) for env, *rest in envs.pop_episodes()]
-    return Report(steps, episodes, envs.pop_info_totals())
+    ended = envs.pop_episodes()
+    episodes = [(first_env + env, *rest) for env, *rest in ended]
+    return Report(steps, episodes, envs.pop_info_totals(), [portable_info(e.info) for e in ended])
 
 
 class ReportingCollector(Collector[Out, Result]):
@@ -35,7 +39,8 @@ class ReportingCollector(Collector[Out, Result]):
 
     def add_report(self, report: Report) -> None:
         self.reported_steps += report.steps
-        self._episodes += map(Episode._make, report.episodes)
+        ended = zip(report.episodes, report.final_infos, strict=True)
+        self._episodes += (Episode(*fields).with_info(info) for fields, info in ended)
         for key, (total, count) in report.info.items():
             add_total(self._info, key, total, count)
 

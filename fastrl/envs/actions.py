@@ -1,10 +1,12 @@
 """Checks a batch of actions and converts it for the environment. EnvPool dies of bad ones."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fastrl import _core
 from fastrl.errors import TrainingError
-from fastrl.spec import Array, BoxActions, DiscreteActions
+from fastrl.spec import Actions, Array, BoxActions, DiscreteActions, MixedActions
 
 
 class DiscreteConverter:
@@ -50,6 +52,30 @@ class BoxConverter:
             raise TrainingError(f"env {envs[row]} was given a non-finite action, {actions[row]}")
         clipped: Array = np.minimum(np.maximum(actions, self._low), self._high)
         return clipped.astype(self._dtype, copy=False).reshape(self._env_shape)
+
+
+class MixedConverter:
+    """Indices and then real numbers, [N, width] -> a new array of float64, [N, width]."""
+
+    def __init__(self, spec: MixedActions) -> None:
+        self._spec = spec
+        self._discrete = DiscreteConverter(spec.discrete, np.zeros(spec.discrete.shape, np.int64))
+        self._box = BoxConverter(spec.box, np.zeros(spec.box.shape))
+
+    def __call__(self, actions: Array, envs: Array) -> Array:
+        actions = _checked(actions, (len(envs), self._spec.width), "fiu", "real numbers")
+        with np.errstate(invalid="ignore"):  # A NaN becomes an index that is refused.
+            indices, values = self._spec.split(actions)
+        return np.hstack([self._discrete(indices, envs), self._box(values, envs)])
+
+
+def converter_for(spec: Actions, blank: Array) -> Callable[[Array, Array], Array]:
+    """`blank` is one action as the simulator takes it."""
+    if isinstance(spec, MixedActions):
+        return MixedConverter(spec)
+    if isinstance(spec, DiscreteActions):
+        return DiscreteConverter(spec, blank)
+    return BoxConverter(spec, blank)
 
 
 def _checked(actions: Array, shape: tuple[int, int], kinds: str, wanted: str) -> Array:

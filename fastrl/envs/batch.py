@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from fastrl import _core
-from fastrl.envs.actions import BoxConverter, DiscreteConverter
+from fastrl.envs.actions import converter_for
 from fastrl.envs.episodes import Episode, EpisodeLog, Totals, means_of
 from fastrl.envs.gym.workers import WorkerGroups
 from fastrl.envs.history import History
 from fastrl.envs.simulator import Cautions, GoalReward, Outcome, Simulator
 from fastrl.errors import TrainingError
-from fastrl.spec import MASK_KEY, Array, DiscreteActions, Observations
+from fastrl.spec import MASK_KEY, Array, Observations
 
 
 class Step(NamedTuple):
@@ -35,13 +35,17 @@ class Watcher(Protocol):
 
     def on_step(self, envs: Array, step: Step, outcome: Outcome) -> None: ...
 
+    def on_restart(self) -> None:
+        """All envs have left their episodes for new ones."""
+
 
 class Envs:
     """Copies of one environment. Made by `make_envs`.
 
     `step` steps them all. `send` and `recv` are its two halves, and with a `batch_size` below
     `num_envs` they step whichever environments are ready. The step after an episode's end
-    ignores that environment's action and resets it.
+    ignores that environment's action and resets it, unless `resets_at_once`. Either way,
+    the next actions are for `latest_obs`.
 
     One thread at a time may step. Any thread may pop episodes and info.
     """
@@ -66,6 +70,9 @@ class Envs:
         self.cores = simulator.cores  # How many they can keep busy.
         self.spec = simulator.spec
         self.episode_limit = simulator.episode_limit
+        self.family = simulator.family
+        self.batching = simulator.batching
+        self.resets_at_once = bool(self.batching and self.batching.resets_at_once)
         self.steps = 0  # Real transitions over all environments.
         self.episodes = 0  # Likewise, those that have finished.
         self.blank_action = simulator.blank_action
@@ -77,17 +84,12 @@ class Envs:
             self._history = History(self.spec.fields, history)
             self.spec = replace(self.spec, history=history)
 
-        actions = self.spec.actions
-        self._convert: DiscreteConverter | BoxConverter
-        if isinstance(actions, DiscreteActions):
-            self._convert = DiscreteConverter(actions, simulator.blank_action)
-            self._choice_offsets = actions.offsets
-        else:
-            self._convert = BoxConverter(actions, simulator.blank_action)
+        self._convert = converter_for(self.spec.actions, simulator.blank_action)
+        self._choice_offsets = self.spec.choices.offsets if self.spec.choices else np.zeros(0, int)
 
-        self._simulator = simulator
+        self.simulator = simulator
         self._float_keys = [k for k, f in self.spec.fields.items() if np.dtype(f.dtype).kind == "f"]
-        self._log = EpisodeLog(num_envs)
+        self._log = EpisodeLog(num_envs, resets_at_once=self.resets_at_once)
         self._category_ranges = [
             (key, np.array(field.starts, float), np.add(field.starts, field.sizes) - 1.0)
             for key, field in self.spec.fields.items()
@@ -108,16 +110,22 @@ class Envs:
         if self._is_closed:
             raise self._not_ready()
         self._is_ready = False
-        obs = self._simulator.reset()
-        self._log.restart()
+        obs = self.simulator.reset()
+        self._log.restart(midway=bool(self.batching and self.batching.begins_midway))
         self._in_flight = 0
         self._is_in_flight[:] = False
-        self._check_values(obs, self._all)
-        if self.spec.masked:
-            self._check_masks(obs[MASK_KEY], self._all, ended=np.zeros(self.num_envs, bool))
+        self._check_first(obs)
         self._is_ready = True
         self.latest_obs = self._history.restart(obs) if self._history else obs
         return self.latest_obs
+
+    def restart(self, seed: int) -> Observations:
+        """As `reset`, for a batched env that something else has stepped meanwhile."""
+        self.simulator.reseed(seed)
+        obs = self.reset()
+        for watcher in self.watchers:
+            watcher.on_restart()
+        return obs
 
     def step(self, actions: Array) -> Step:
         """Takes [N, width]: indices counted from 0, or real numbers in the environment's units."""
@@ -143,7 +151,7 @@ class Envs:
         elif self._in_flight:
             raise self._failure("a step is still in flight; call recv() before the next send()")
         self._is_ready = False  # A call that is cut short leaves the environments out of line.
-        self._simulator.send(env_actions, envs if steps_apart else None)
+        self.simulator.send(env_actions, envs if steps_apart else None)
         self._in_flight += len(envs)
         self._is_ready = True
         for watcher in self.watchers:
@@ -159,34 +167,54 @@ class Envs:
                 f"and there are {self._in_flight}; call send() first"
             )
         self._is_ready = False
-        outcome = self._simulator.recv()
+        outcome = self.simulator.recv()
         ids, obs, reward, terminated, truncated = outcome[:5]
         if ids is None:
             envs, self._in_flight = self._all, 0
         else:
             envs, self._is_in_flight[ids] = ids, False
             self._in_flight -= len(ids)
-        valid, num_valid, num_finished = self._log.record(outcome)
-        self.steps += num_valid
-        self.episodes += num_finished
+        steps_before = self.steps
+        valid = self.count(outcome)
         self._check_values(obs, envs)
         if MASK_KEY in obs:
             self._check_masks(obs[MASK_KEY], envs, ended=terminated | truncated)
-        if (row := _core.first_non_finite(reward)) >= 0:
-            raise self._failure(f"env {envs[row]} gave a non-finite reward, {reward[row]}")
-        if num_finished and self._info_keys and self._info_names is None:
-            self._look_for_misspelt_info_keys()
         if self._history:
-            obs = self._history.push(obs, ids, ~valid if num_valid < len(envs) else None)
-        self._is_ready = True
+            has_resets = self.steps - steps_before < len(envs)
+            obs = self._history.push(obs, ids, ~valid if has_resets else None)
         self.latest_obs, step = obs, Step(obs, reward, terminated, truncated, valid)
+        if first := outcome.first_obs:
+            self._check_first(first)
+            history = self._history
+            self.latest_obs = (
+                history.begin_anew(first, terminated | truncated) if history else first
+            )
+        self._is_ready = True
         for watcher in self.watchers:
             watcher.on_step(envs, step, outcome)
         return envs, step
 
+    def count(self, outcome: Outcome) -> Array:
+        """Adds a step to the counts and logs, and gives which of its rows are transitions."""
+        valid, num_valid, num_finished = self._log.record(outcome)
+        self.steps += num_valid
+        self.episodes += num_finished
+        if (row := _core.first_non_finite(outcome.reward)) >= 0:
+            env = row if outcome.envs is None else outcome.envs[row]
+            raise self._failure(f"env {env} gave a non-finite reward, {outcome.reward[row]}")
+        if num_finished and self._info_keys and self._info_names is None:
+            self._look_for_misspelt_info_keys()
+        return valid
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Of each env, or of a batched env that is one object. It follows any step in flight."""
+        if self._is_closed:
+            raise self._not_ready()
+        return self.simulator.call(method, arguments)
+
     def keep_info(self) -> None:
         """From now on, watchers are shown all of `info`."""
-        self._simulator.keep_info()
+        self.simulator.keep_info()
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that finished since the last call. Atari's are whole games, unclipped."""
@@ -202,17 +230,17 @@ class Envs:
 
     def goal_reward(self) -> GoalReward | None:
         """What reaching `achieved` pays when `desired` is the goal, if that is known."""
-        return self._simulator.goal_reward()
+        return self.simulator.goal_reward()
 
     def require_alive(self) -> None:
         """Raises if a worker has died. Stepping finds that out by itself."""
-        if isinstance(self._simulator, WorkerGroups):
-            self._simulator.require_alive()
+        if isinstance(self.simulator, WorkerGroups):
+            self.simulator.require_alive()
 
     def close(self) -> None:
         if not self._is_closed:
             self._is_ready, self._is_closed = False, True
-            self._simulator.close()
+            self.simulator.close()
             known = f" Its keys include {', '.join(self._info_names)}." if self._info_names else ""
             for key in self._absent_info_keys() if self._log.info_counts else ():
                 self.cautions.warn(
@@ -247,6 +275,11 @@ class Envs:
             raise self._failure(f"env {twice} was sent a second action before recv() gave its step")
         self._is_in_flight = marked
 
+    def _check_first(self, obs: Observations) -> None:
+        self._check_values(obs, self._all)
+        if self.spec.masked:
+            self._check_masks(obs[MASK_KEY], self._all, ended=np.zeros(self.num_envs, bool))
+
     def _check_values(self, obs: Observations, envs: Array) -> None:
         for key in self._float_keys:
             if (bad := _core.first_non_finite(obs[key])) >= 0:
@@ -275,7 +308,7 @@ class Envs:
 
     def _look_for_misspelt_info_keys(self) -> None:
         """Gymnasium declares no `info` keys, and a rare one may first appear at any time."""
-        self._info_names = self._simulator.info_names()
+        self._info_names = self.simulator.info_names()
         others = [name for name in self._info_names if name not in self._info_keys]
         for key in self._absent_info_keys():
             for nearest in get_close_matches(key, others, 1, cutoff=0.8):

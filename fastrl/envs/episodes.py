@@ -3,12 +3,14 @@
 import math
 import threading
 from collections import Counter
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from fastrl import _core
-from fastrl.envs.simulator import Outcome
+from fastrl.envs.simulator import Info, Outcome
 from fastrl.spec import Array
 
 Totals: TypeAlias = dict[str, tuple[float, int]]  # For each key, a sum and its number of terms.
@@ -23,11 +25,22 @@ def means_of(totals: Totals) -> dict[str, float]:
     return {key: total / count for key, (total, count) in totals.items() if count}
 
 
-class Episode(NamedTuple):
+class _EpisodeFields(NamedTuple):
     env: int
     score: float
     length: int
     success: bool | None  # None if the environment does not say.
+
+
+class Episode(_EpisodeFields):
+    """It unpacks to those four. `info` is that of its last step, with dots in nested keys."""
+
+    info: Mapping[str, Any] = MappingProxyType({})
+
+    def with_info(self, info: Mapping[str, Any]) -> Self:
+        if info:
+            self.info = info
+        return self
 
 
 class EpisodeLog:
@@ -35,8 +48,10 @@ class EpisodeLog:
 
     saved = ("unread",)
 
-    def __init__(self, num_envs: int) -> None:
-        self._tracker = _core.EpisodeTracker(num_envs)
+    def __init__(self, num_envs: int, *, resets_at_once: bool = False) -> None:
+        self._tracker = _core.EpisodeTracker(num_envs, resets_at_once)
+        self._final_info: dict[int, Info] = {}
+        self._partial: set[int] = set()  # The envs whose open episode began unseen.
         self._episodes: list[Episode] = []
         self._info_totals: Totals = {}
         self.info_counts: Counter[str] = Counter()  # Steps with a value. Empty before the first.
@@ -45,19 +60,25 @@ class EpisodeLog:
 
     def record(self, outcome: Outcome) -> tuple[Array, int, int]:
         """Gives (valid, valid rows, episodes finished), and zeroes the reward of reset rows."""
-        envs, _, reward, terminated, truncated, success, info, score, game_over, _ = outcome
+        envs, _, reward, terminated, truncated, success, info, score, game_over = outcome[:9]
         with self._lock:
             counts = self._tracker.record(reward, terminated, truncated, score, game_over, envs)
             if info:
                 self._add_info(info, valid=counts[0])
-            if success is not None and counts[2]:  # Otherwise they can wait in the tracker.
-                self._success[slice(None) if envs is None else envs] = success
-                self._collect_episodes()
+            if counts[2] and (success is not None or outcome.final_info):
+                if success is not None:
+                    self._success[slice(None) if envs is None else envs] = success
+                for row, final in (outcome.final_info or {}).items():
+                    self._final_info[row if envs is None else envs.item(row)] = final
+                self._collect_episodes()  # Without either, they can wait in the tracker.
         return counts
 
-    def restart(self) -> None:
-        """Forgets the episodes that are still open."""
-        self._tracker.restart()
+    def restart(self, *, midway: bool = False) -> None:
+        """Forgets the episodes that are still open. Those that go on `midway` will not count."""
+        with self._lock:
+            self._collect_episodes()
+            self._tracker.restart()
+            self._partial = set(range(len(self._success) if midway else 0))
 
     def pop_episodes(self) -> list[Episode]:
         with self._lock:
@@ -95,4 +116,8 @@ class EpisodeLog:
         for env, score, length in self._tracker.pop_finished():
             flag = self._success.item(env)
             succeeded = None if math.isnan(flag) else bool(flag)
-            self._episodes.append(Episode(env, score, length, succeeded))
+            episode = Episode(env, score, length, succeeded)
+            if env in self._partial:
+                self._partial.remove(env)
+            else:
+                self._episodes.append(episode.with_info(self._final_info.pop(env, {})))

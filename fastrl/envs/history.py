@@ -31,3 +31,9 @@ class History:
                 stack[was_reset] = newest[was_reset]
             stacks[rows] = stack
         return stacked
+
+    def begin_anew(self, first_obs: Observations, ended: Array) -> Observations:
+        """After a `push` of all envs, of which those that `ended` have been reset at once."""
+        for key, stacks in self._stacks.items():
+            stacks[ended] = first_obs[key][ended, None]
+        return first_obs | {key: stacks.copy() for key, stacks in self._stacks.items()}

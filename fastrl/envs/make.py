@@ -4,16 +4,15 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fastrl.envs.batch import Envs
-from fastrl.envs.gym.factories import find_factory, with_registrations
-from fastrl.envs.gym.group import GymGroup
-from fastrl.envs.gym.resets import ResetOptions, with_retries, with_scenarios
-from fastrl.envs.gym.workers import WorkerGroups
+from fastrl.envs.batched.keeper import Keeper
+from fastrl.envs.gym.resets import ResetOptions
 from fastrl.envs.names import EnvName, EnvSource, canonical_name, hides_a_registration, parse_name
+from fastrl.envs.python_envs import PythonEnvs
 from fastrl.envs.rendered import RenderedSimulator, Viewer
 from fastrl.envs.simulator import Cautions, Simulator
 from fastrl.errors import UsageError
@@ -37,8 +36,12 @@ def make_envs(
     viewer: Viewer | None = None,
     reset_options: ResetOptions = (),
     cautions: Cautions | None = None,
+    final_info: bool = True,
+    keeper: Keeper | None = None,
 ) -> Envs:
     """`num_envs` copies of one environment, each with its own seed.
+
+    A batched env that takes no `num_envs` keeps its own number, which the result has.
 
     `threads` is the most that EnvPool may use, and `workers` the most processes to spread
     Gymnasium environments over; neither changes what happens in them. `options` go to the
@@ -46,7 +49,8 @@ def make_envs(
     `batch_size` is how many steps `recv` waits for, by default one of every environment.
     `retry_seeds` and `retry_below` are those of `RetriedSeeds`. A `viewer` is shown each frame of
     the first environment. Each environment's resets get `reset_options` in turn. Batches that share
-    `cautions` do not repeat each other's warnings.
+    `cautions` do not repeat each other's warnings. Without `final_info`, episodes have no `info`.
+    A `keeper` holds on to a batched env, and gives the same one the next time.
     """
     # The upper limits keep a slip of the finger from exhausting memory or EnvPool's int32.
     num_envs = _checked_count("num_envs", num_envs, 1, 1_000_000)
@@ -59,7 +63,7 @@ def make_envs(
     if max_episode_steps is not None:
         max_episode_steps = _checked_count("max_episode_steps", max_episode_steps, 1, 2 * 10**9)
     name = canonical_name(source)
-    parsed = parse_name(source) if isinstance(source, str) else source
+    parsed = parse_name(source) if isinstance(source, str) else cast(Any, source)
     seeds = env_seeds(seed, num_envs)
     info_keys = tuple(info_keys)
     cautions = cautions or Cautions()
@@ -103,21 +107,29 @@ def make_envs(
             evaluation=evaluation,
         )
     else:
-        factory = find_factory(parsed, options, max_episode_steps, renders=viewer is not None)
-        if workers or viewer:
-            factory = with_registrations(factory)
-        if retry_seeds:
-            factory = partial(with_retries, factory, retry_seeds, retry_below)
-        if reset_options:
-            factory = partial(with_scenarios, factory, reset_options)
-        group: Callable[..., Simulator] = GymGroup
-        if workers and not viewer:
-            group = partial(WorkerGroups, workers=min(workers, num_envs), batch_size=batch_size)
-        make = partial(
-            group, factory, name=name, seeds=seeds, info_keys=info_keys, cautions=cautions
-        )
+        make = PythonEnvs(
+            source=parsed,
+            name=name,
+            seeds=seeds,
+            options=dict(options),
+            max_episode_steps=max_episode_steps,
+            info_keys=info_keys,
+            evaluation=evaluation,
+            reset_options=reset_options,
+            retries=(retry_seeds, retry_below) if retry_seeds else None,
+            workers=0 if viewer else workers,
+            batch_size=batch_size,
+            renders=viewer is not None,
+            cautions=cautions,
+            keeper=None if viewer else keeper,
+        ).maker()
+    simulator = RenderedSimulator(make, name, viewer) if viewer else make()
+    if simulator.batching:
+        num_envs = batch_size = simulator.batching.num_envs
+    if final_info:
+        simulator.keep_final_info()
     return Envs(
-        RenderedSimulator(make, name, viewer) if viewer else make(),
+        simulator,
         name=name,
         num_envs=num_envs,
         batch_size=batch_size,

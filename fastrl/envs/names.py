@@ -1,14 +1,21 @@
 """What an environment's name stands for. Nothing here imports or calls the user's code."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import gymnasium
 
+from fastrl.envs.batched.conventions import is_batched
 from fastrl.errors import UsageError, unknown_name
 from fastrl.user_code import name_of
 
-EnvSource: TypeAlias = str | Callable[..., Any]  # It gives a `gymnasium.Env`, or `Tasks`.
+
+class BatchedEnv(Protocol):
+    def step(self, actions: Any, /) -> Any: ...
+
+
+# A function gives a `gymnasium.Env`, a batched env, or `Tasks`.
+EnvSource: TypeAlias = str | Callable[..., Any] | BatchedEnv
 
 # Each is a class of that name in meta/families.py.
 TASK_FAMILIES = "HalfCheetahDirection-v0", "HalfCheetahVelocity-v0", "PointNavigation-v0"
@@ -25,7 +32,7 @@ _PORTED_PACKAGES = (
 class EnvName(NamedTuple):
     """A name taken apart: `target` is an id or a factory, and `module` is imported to find it."""
 
-    kind: Literal["envpool", "gym", "py"]
+    kind: Literal["envpool", "gym", "vec", "py"]
     module: str | None
     target: str
 
@@ -42,10 +49,10 @@ def canonical_name(source: EnvSource) -> str:
         if source not in TASK_FAMILIES:
             parse_name(source)
         return source
-    if not callable(source):
+    if not callable(source) and not is_batched(source):
         raise UsageError(
-            "the environment must be an id, or a function that returns a new gymnasium.Env; "
-            f"got an instance of {type(source).__name__}"
+            "the environment must be an id, a function that returns a new gymnasium.Env, or a "
+            f"batched env; got an instance of {type(source).__name__}"
         )
     return f"py:{name_of(source)}"
 
@@ -61,7 +68,11 @@ def env_family(name: str) -> str | None:
 
 def runs_user_code(name: str) -> bool:
     """Whether making this environment imports or calls something that the name chooses."""
-    return ":" in name.removeprefix("gym:")
+    return ":" in bare_id(name)
+
+
+def bare_id(name: str) -> str:
+    return name[4:] if name.startswith(("gym:", "vec:")) else name
 
 
 def hides_a_registration(env_id: str) -> bool:
@@ -83,12 +94,16 @@ def parse_name(name: str) -> EnvName:
             return EnvName("envpool", None, env_id)
         case [env_id] | ["gym", env_id] if env_id in gymnasium.registry:
             return EnvName("gym", None, env_id)
+        case ["vec", env_id] if env_id in gymnasium.registry:
+            return EnvName("vec", None, env_id)
+        case ["vec", module, env_id] if module and env_id:
+            return EnvName("vec", module, env_id)
         case [env_id] if env_id in TASK_FAMILIES:
             raise UsageError(f"{env_id} is a family of tasks for maml, not one environment")
         case [env_id]:
             known = [*_envpool_ids(), *gymnasium.registry, *TASK_FAMILIES]
             raise unknown_name("environment", env_id, known)
-        case ["gym", env_id]:
+        case ["gym" | "vec", env_id]:
             raise unknown_name("Gymnasium environment", env_id, gymnasium.registry)
         case ["py", module, factory] if module and factory:
             return EnvName("py", module, factory)
@@ -96,7 +111,7 @@ def parse_name(name: str) -> EnvName:
             return EnvName("gym", module, env_id)
     raise UsageError(
         f"cannot read {name!r} as an environment; "
-        "write ID, gym:ID, gym:module:ID or py:module:factory"
+        "write ID, gym:ID, gym:module:ID, vec:ID or py:module:factory"
     )
 
 

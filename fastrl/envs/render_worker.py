@@ -17,6 +17,7 @@ from fastrl.spec import Array, Observations
 from fastrl.user_code import unpickled
 
 if TYPE_CHECKING:
+    from fastrl.envs.batched.simulator import BatchedSimulator
     from fastrl.envs.envpool.rendering import RenderingPool
     from fastrl.envs.gym.group import GymGroup
 
@@ -27,7 +28,7 @@ class RenderWorker:
     """Each answer comes with the frame that the environment shows after it."""
 
     def __init__(self) -> None:
-        self._simulator: GymGroup | RenderingPool | None = None
+        self._simulator: GymGroup | RenderingPool | BatchedSimulator | None = None
 
     def start(self, pickled_maker: bytes) -> tuple[Any, ...]:
         os.environ.setdefault("MUJOCO_GL", "egl")
@@ -41,10 +42,14 @@ class RenderWorker:
             self._simulator = made = unpickled(pickled_maker)()
         except Exception as error:
             raise cannot_start("cannot start the environment", error) from error
+        if made.batching and made.batching.num_envs > 1:
+            raise UsageError(
+                "to be watched, a batched env must come from a factory that takes num_envs"
+            )
         rate = made.frame_rate()
         is_usable = isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf
         rate = float(rate) if is_usable else DEFAULT_FRAME_RATE
-        return made.spec, made.episode_limit, made.blank_action, rate
+        return made.spec, made.episode_limit, made.blank_action, made.batching, rate
 
     def reset(self) -> tuple[Observations, Array]:
         assert self._simulator

@@ -23,10 +23,8 @@ class ViewerClosedError(Exception):
     """A viewer raises this when it wants no more frames."""
 
 
-class RenderedSimulator:
+class RenderedSimulator(Simulator):
     """Runs in a worker, because MuJoCo ends the process in which it finds no OpenGL."""
-
-    cores = 1
 
     def __init__(self, make: Callable[[], Simulator], name: str, viewer: Viewer) -> None:
         pickled_maker = pickled(
@@ -48,7 +46,7 @@ class RenderedSimulator:
         except BaseException:
             self.close()
             raise
-        self.spec, self.episode_limit, self.blank_action, self._frame_rate = started
+        self.spec, self.episode_limit, self.blank_action, self.batching, self._frame_rate = started
 
     def reset(self) -> Observations:
         return self._shown("reset")
@@ -58,15 +56,6 @@ class RenderedSimulator:
 
     def recv(self) -> Outcome:
         return self._shown("step", self._actions)
-
-    def keep_info(self) -> None:
-        raise NotImplementedError("a rendered environment is only played, and gives no info")
-
-    def info_names(self) -> list[str]:
-        return []
-
-    def goal_reward(self) -> None:
-        return None
 
     def close(self) -> None:
         stop_workers([self._worker])

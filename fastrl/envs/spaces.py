@@ -9,7 +9,18 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from fastrl.errors import UsageError
-from fastrl.spec import MASK_KEY, SOLE_KEY, BoxActions, DiscreteActions, EnvSpec, FieldSpec
+from fastrl.spec import (
+    MASK_KEY,
+    SOLE_KEY,
+    ActionPart,
+    Actions,
+    BoxActions,
+    DiscreteActions,
+    EnvSpec,
+    FieldSpec,
+    MixedActions,
+    nested_like,
+)
 
 Path: TypeAlias = tuple[Any, ...]  # The keys and indices that lead to one array of an observation.
 
@@ -21,9 +32,11 @@ def describe(observation_space: Space[Any], action_space: Space[Any]) -> EnvSpec
     """The spec of one environment, as yet without a mask or a history."""
     paths = field_paths(observation_space)
     parts = dict(leaves(observation_space))
+    action_parts = _action_parts(action_space)
     return EnvSpec(
         fields={key: describe_field(key, parts[path]) for key, path in paths.items()},
-        actions=_describe_actions(action_space),
+        actions=_as_one_row(action_parts) if action_parts else _describe_actions(action_space),
+        action_parts=action_parts,
         is_dict=isinstance(observation_space, spaces.Dict | spaces.Tuple),
     )
 
@@ -31,7 +44,18 @@ def describe(observation_space: Space[Any], action_space: Space[Any]) -> EnvSpec
 def spaces_of(spec: EnvSpec) -> tuple[Space[Any], Space[Any]]:
     """What `describe` takes. A spec knows neither an observation's bounds nor its nesting."""
     parts = [(key, _space_of(field)) for key, field in spec.fields.items()]
-    return spaces.Dict(parts) if spec.is_dict else parts[0][1], _space_of(spec.actions)
+    observed = spaces.Dict(parts) if spec.is_dict else parts[0][1]
+    if not spec.action_parts:
+        assert not isinstance(spec.actions, MixedActions)
+        return observed, _space_of(spec.actions)
+    acted = [_space_of(part.actions) for part in spec.action_parts]
+    return observed, _as_space(nested_like(spec.action_parts, acted))
+
+
+def _as_space(nested: Any) -> Space[Any]:
+    if isinstance(nested, dict):
+        return spaces.Dict([(key, _as_space(part)) for key, part in nested.items()])
+    return spaces.Tuple(map(_as_space, nested)) if isinstance(nested, tuple) else nested
 
 
 def _space_of(part: FieldSpec | DiscreteActions | BoxActions) -> Space[Any]:
@@ -72,8 +96,8 @@ def holds_mask(space: Space[Any]) -> bool:
 
 def with_mask(spec: EnvSpec, mask_size: int) -> EnvSpec:
     """The spec of the same environment, once it is known to give masks of this size."""
-    actions = spec.actions
-    if isinstance(actions, BoxActions):
+    actions = spec.choices
+    if actions is None:
         raise UsageError(
             f"the observation has an {MASK_KEY!r}, but continuous actions cannot be masked; "
             "rename that key to have it observed"
@@ -85,7 +109,10 @@ def with_mask(spec: EnvSpec, mask_size: int) -> EnvSpec:
             f"{sum(actions.sizes)}, one for each value of each choice"
             + ("; to mask combinations, join the choices into one Discrete" if is_joint else "")
         )
-    return replace(spec, actions=replace(actions, masked=True))
+    masked = replace(actions, masked=True)
+    if isinstance(spec.actions, MixedActions):
+        return replace(spec, actions=replace(spec.actions, discrete=masked))
+    return replace(spec, actions=masked)
 
 
 def describe_field(key: str, space: Space[Any]) -> FieldSpec:
@@ -109,13 +136,52 @@ def describe_field(key: str, space: Space[Any]) -> FieldSpec:
     return FieldSpec(kind="vector", shape=shape, dtype=dtype)
 
 
+def _action_parts(space: Space[Any]) -> tuple[ActionPart, ...]:
+    """In the space's order. Their columns put the discrete ones first."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return ()
+    _require_plain_nesting(space)
+    described = {path: _describe_actions(leaf) for path, leaf in leaves(space)}
+    first_columns, column = {}, 0
+    for path in sorted(described, key=lambda path: isinstance(described[path], BoxActions)):
+        first_columns[path], column = column, column + described[path].width
+    return tuple(
+        ActionPart(path=path, first_column=first_columns[path], actions=actions)
+        for path, actions in described.items()
+    )
+
+
+def _require_plain_nesting(space: Space[Any]) -> None:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        if not len(space):
+            raise UsageError(f"the action space {space} is empty")
+        if isinstance(space, spaces.Dict) and not all(isinstance(key, str) for key in space):
+            raise UsageError(f"the keys of a Dict of actions must be text, not {list(space)}")
+        for part in space.values() if isinstance(space, spaces.Dict) else space.spaces:
+            _require_plain_nesting(part)
+
+
+def _as_one_row(parts: tuple[ActionPart, ...]) -> Actions:
+    choices = [part.actions for part in parts if isinstance(part.actions, DiscreteActions)]
+    boxes = [part.actions for part in parts if isinstance(part.actions, BoxActions)]
+    sizes = tuple(size for each in choices for size in each.sizes)
+    starts = tuple(start for each in choices for start in each.starts)
+    low = tuple(bound for each in boxes for bound in each.low)
+    high = tuple(bound for each in boxes for bound in each.high)
+    discrete = DiscreteActions(shape=(len(sizes),), dtype="int64", sizes=sizes, starts=starts)
+    box = BoxActions(shape=(len(low),), dtype="float64", low=low, high=high)
+    if choices and boxes:
+        return MixedActions(discrete=discrete, box=box)
+    return discrete if choices else box
+
+
 def _describe_actions(space: Space[Any]) -> DiscreteActions | BoxActions:
     if not isinstance(
         space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
     ):
         raise UsageError(
             f"the action space is a {type(space).__name__}, which is not supported; wrap the "
-            "environment to accept Box, Discrete, MultiDiscrete or MultiBinary"
+            "environment to accept Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
         )
     shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
     if 0 in shape:

@@ -16,6 +16,7 @@ from fastrl.errors import TrainingError, UsageError
 from fastrl.launch import open_loop
 from fastrl.runs.job import Job
 from fastrl.runs.machine import usable_cores
+from fastrl.training.environments import settled
 
 
 class Trial(NamedTuple):
@@ -27,6 +28,13 @@ def autotune(
     job: Job, *, seconds: float, fixed: Collection[str], report: Callable[[Trial], None]
 ) -> tuple[RunSpec, Trial]:
     """In each mode, starts from the job's settings and varies one at a time, except `fixed`."""
+    with job.with_keeper() as job:
+        return _autotune(settled(job), seconds, fixed, report)
+
+
+def _autotune(
+    job: Job, seconds: float, fixed: Collection[str], report: Callable[[Trial], None]
+) -> tuple[RunSpec, Trial]:
     run_spec, config = job.run_spec, job.config
     trials: list[Trial] = []
 
@@ -67,10 +75,10 @@ def run_trial(job: Job, settings: dict[str, Any], seconds: float) -> Trial:
         taken = {"collect": config.collect, "threads": torch.get_num_threads()}
         if env_family(job.run_spec.env):
             taken["env_threads"] = envs.cores
-        else:
+        elif not envs.batching:
             has_workers = config.collect == "async" and config.env_workers is None
             taken["env_workers"] = envs.cores if has_workers or config.env_workers else 0
-        if config.collect == "async":
+        if config.collect == "async" and not envs.batching:
             taken["env_batch"] = envs.batch_size
         return Trial(taken, (loop.env_steps - first_steps) / elapsed)
 
@@ -80,7 +88,7 @@ def _endless(config: RunConfig) -> RunConfig:
     if isinstance(config, OffPolicyConfig):
         size = min(config.buffer_size, config.steps + config.num_envs * config.n_step)
         config = replace(config, learning_starts=0, random_steps=0, buffer_size=size)
-    return replace(config, steps=MAX_STEPS)
+    return replace(config, steps=MAX_STEPS, eval_every=0, target_return=None)
 
 
 def _choices(run_spec: RunSpec) -> dict[str, list[int]]:

@@ -138,7 +138,8 @@ class RunPool:
         )
         # The user's code may keep state, which one run must not inherit from another.
         has_code = job.encoder is not None or job.goal_reward or job.callbacks
-        self._may_reuse = not (has_code or runs_user_code(job.run_spec.env))
+        names = job.run_spec.env, config.eval_env or ""
+        self._may_reuse = not (has_code or any(map(runs_user_code, names)))
         self._workers: list[_RunProcess] = []
         self._is_continued, self._has_started = done > 0, False
         # Until some run has started, a mistake may be everyone's, and is not held against its run.

@@ -18,6 +18,7 @@ from gymnasium.envs.registration import EnvSpec
 from fastrl.collect.evaluation import Evaluation
 from fastrl.config.registry import ALGORITHMS
 from fastrl.cuda import sharing
+from fastrl.envs.names import bare_id
 from fastrl.errors import TrainingError, UsageError
 from fastrl.processes import exit_with_parent
 from fastrl.runs.folder import BusyError, FolderLostError, is_full_disk
@@ -59,7 +60,7 @@ class Ended(NamedTuple):
 
 
 def packed(train: Train, job: Job, out: Path) -> bytes:
-    order = Order(train, job, out, gymnasium.registry.get(job.run_spec.env.removeprefix("gym:")))
+    order = Order(train, job, out, gymnasium.registry.get(bare_id(job.run_spec.env)))
     refusal = "the env, encoder and callbacks go to other processes, and must be picklable"
     return pickled(order, refusal)
 

@@ -4,10 +4,17 @@ import numpy as np
 import torch
 
 from fastrl.errors import UsageError, require
-from fastrl.nets.distributions import ActionValues, Categorical, forbid
+from fastrl.nets.distributions import ActionValues, Categorical, Mixed, forbid
 from fastrl.nets.inputs import as_tensors
 from fastrl.nets.policy import Policy
-from fastrl.spec import MASK_KEY, SOLE_KEY, Array, BoxActions, DiscreteActions, Observations
+from fastrl.spec import (
+    MASK_KEY,
+    SOLE_KEY,
+    ActionPart,
+    Array,
+    BoxActions,
+    Observations,
+)
 
 BATCH_SIZES = 1, 3, 64
 TOLERANCE = 1e-4  # Two runtimes sum within a matmul in different orders.
@@ -22,21 +29,24 @@ def require_agreement(model: bytes, policy: Policy) -> None:
     batches = [likely_observations(policy, rng, rows) for rows in BATCH_SIZES]
     try:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        answers = [session.run(None, obs)[0] for obs in batches]
+        answers = [session.run(None, obs) for obs in batches]
     except Exception as error:  # Its own have no other common base.
         raise UsageError(f"onnxruntime cannot run the exported policy: {error}") from error
-    for obs, found in zip(batches, answers, strict=True):
-        expected = policy.act(obs if policy.spec.is_dict else obs[SOLE_KEY], mask=obs.get(MASK_KEY))
-        if found.shape != expected.shape:
-            difference = f"shape {found.shape} in place of {expected.shape}"
-        elif (wrong := ~_agrees(policy, obs, found, expected)).any():
-            difference = f"{found[wrong.argmax()]} in place of {expected[wrong.argmax()]}"
-        else:
-            continue
-        raise UsageError(
-            f"the exported policy acts differently, so it was not written: for a batch of "
-            f"{len(expected)}, onnxruntime gives {difference}"
-        )
+    spec = policy.spec
+    for obs, outputs in zip(batches, answers, strict=True):
+        acted = policy.act(obs if spec.is_dict else obs[SOLE_KEY], mask=obs.get(MASK_KEY))
+        for part, found in zip(spec.parts_or_whole(), outputs, strict=True):
+            expected = part.of(acted)
+            if found.shape != expected.shape:
+                difference = f"shape {found.shape} in place of {expected.shape}"
+            elif (wrong := ~_agrees(policy, part, obs, found, expected)).any():
+                difference = f"{found[wrong.argmax()]} in place of {expected[wrong.argmax()]}"
+            else:
+                continue
+            raise UsageError(
+                f"the exported policy acts differently, so it was not written: for a batch of "
+                f"{len(expected)}, onnxruntime gives {difference}"
+            )
 
 
 def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> Observations:
@@ -63,17 +73,19 @@ def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> 
             else:
                 values = values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         obs[key][:] = values.reshape(shape)
-    if isinstance(spec.actions, DiscreteActions) and spec.masked:
+    if spec.choices and spec.masked:
         obs[MASK_KEY] = rng.random(obs[MASK_KEY].shape) < 0.5
-        sizes = np.array(spec.actions.sizes)
-        legal = spec.actions.offsets + rng.integers(sizes, size=(rows, len(sizes)))
+        sizes = np.array(spec.choices.sizes)
+        legal = spec.choices.offsets + rng.integers(sizes, size=(rows, len(sizes)))
         np.put_along_axis(obs[MASK_KEY], legal, True, axis=1)
     return obs
 
 
-def _agrees(policy: Policy, obs: Observations, found: Array, expected: Array) -> Array:
+def _agrees(
+    policy: Policy, part: ActionPart, obs: Observations, found: Array, expected: Array
+) -> Array:
     """bool [N]."""
-    actions, rounding = policy.spec.actions, found.dtype
+    actions, rounding = part.actions, found.dtype
     found, expected = (each.reshape(len(each), -1) for each in (found, expected))
     if isinstance(actions, BoxActions):
         found, expected, bounded = found.astype(float), expected.astype(float), actions.bounded()
@@ -82,16 +94,18 @@ def _agrees(policy: Policy, obs: Observations, found: Array, expected: Array) ->
         allowed = TOLERANCE * unit + float(np.finfo(rounding).eps) * np.abs(expected)
         return (np.abs(found - expected) <= allowed).all(axis=1)
     is_same = (found == expected).all(axis=1)
-    return is_same if is_same.all() else _is_as_good(policy, obs, found - np.array(actions.starts))
+    return is_same if is_same.all() else _is_as_good(policy, part, obs, actions.from_env(found))
 
 
 @torch.no_grad()
-def _is_as_good(policy: Policy, obs: Observations, indices: Array) -> Array:
+def _is_as_good(policy: Policy, part: ActionPart, obs: Observations, indices: Array) -> Array:
     """Rounding decides between two choices that score the same, and either is right."""
     tensors = as_tensors(obs)
     distribution = policy(tensors)
+    if isinstance(distribution, Mixed):
+        distribution = distribution.choices
     if isinstance(distribution, Categorical):
-        choices = distribution.log_probs
+        choices = distribution.log_probs[part.columns]
     else:
         assert isinstance(distribution, ActionValues)
         choices = [forbid(distribution.values, tensors.get(MASK_KEY))]

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from fastrl.errors import UsageError, require
 from fastrl.exporting.onnx_check import require_agreement
 from fastrl.files import written_whole
+from fastrl.nets.action_mapping import ActionMapping
 from fastrl.nets.policy import Policy
-from fastrl.spec import DiscreteActions
+from fastrl.spec import ActionPart, DiscreteActions, EnvSpec
 from fastrl.version import __version__
 
 FORMAT = 1
@@ -27,35 +28,50 @@ OPSET = 18  # Fixed, so that a newer torch does not ask for a newer runtime.
 class StandalonePolicy(nn.Module):
     """All that `Policy.act` computes, as tensor operations that can be traced.
 
-    Raw observations, one tensor for each of `keys` -> deterministic actions, for the env.
+    Raw observations, one tensor for each of `keys` -> deterministic actions for the env, one
+    tensor for each of `parts`.
     """
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+        self.keys = list(policy.spec.zeros())
+        self.parts = nn.ModuleList(_EnvActions(part) for part in policy.spec.parts_or_whole())
+        self.eval()
+
+    def forward(self, fields: list[Tensor]) -> list[Tensor]:
+        action = self.policy(dict(zip(self.keys, fields, strict=True))).sample(None)[0]
+        return [part(action) for part in self.parts]
+
+
+class _EnvActions(nn.Module):
+    """A row as learners see it -> one part of it, in the env's units, shape and dtype."""
 
     slope: Tensor
     offset: Tensor
     low: Tensor
     high: Tensor
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, part: ActionPart) -> None:
         super().__init__()
-        self.policy = policy
-        self.keys = list(policy.spec.zeros())
-        self.actions = actions = policy.spec.actions
+        self.columns = part.columns
+        self.actions = actions = part.actions
         dtype = "float64" if np.dtype(actions.dtype) == np.longdouble else actions.dtype
         self.dtype: torch.dtype = getattr(torch, dtype)
         if isinstance(actions, DiscreteActions):
             self.register_buffer("offset", torch.tensor(actions.starts))
         else:
             # The mapping is affine, so two points give it. It works in float64.
-            zero, one = (policy.mapping.in_env_units(np.full(actions.width, x)) for x in (0.0, 1.0))
+            in_env_units = ActionMapping(actions).in_env_units
+            zero, one = (in_env_units(np.full(actions.width, x)) for x in (0.0, 1.0))
             parts = {"offset": zero, "slope": one - zero, "low": actions.low, "high": actions.high}
             for name, values in parts.items():
                 self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
-        self.eval()
 
-    def forward(self, fields: list[Tensor]) -> Tensor:
-        action = self.policy(dict(zip(self.keys, fields, strict=True))).sample(None)[0]
+    def forward(self, row: Tensor) -> Tensor:
+        action = row[:, self.columns]
         if isinstance(self.actions, DiscreteActions):
-            action = action + self.offset
+            action = action.long() + self.offset
         else:
             action = self.offset + self.slope * action.double()
             action = action.maximum(self.low).minimum(self.high)
@@ -68,7 +84,7 @@ def write_onnx(path: Path, policy: Policy) -> None:
         require(library)
     with written_whole(path) as file:
         model = _traced(policy)
-        _name_values(model.graph, list(policy.spec.zeros()))
+        _name_values(model.graph, policy.spec)
         model.producer_name, model.producer_version = "fastrl", __version__
         # JSON has no infinity, and other languages' parsers hold to that.
         spec = json.loads(json.dumps(policy.spec.to_json()), parse_constant=lambda _: None)
@@ -102,23 +118,26 @@ def _traced(policy: Policy) -> Any:
     return program.model
 
 
-def _name_values(graph: Any, keys: list[str]) -> None:
+def _name_values(graph: Any, spec: EnvSpec) -> None:
     """Any text may be a key, so the graph's other values make way."""
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
     graph.metadata_props.clear()
-    output = "action"
-    while output in keys:
-        output += "_"
+    names = list(spec.zeros())  # Of the inputs, and then the outputs.
+    for part in spec.parts_or_whole():
+        output = ".".join(map(str, ("action", *part.path)))
+        while output in names:
+            output += "_"
+        names.append(output)
     inner = [*graph.initializers.values(), *(v for n in graph.all_nodes() for v in n.outputs)]
-    taken = {output, *keys, *(value.name for value in inner)}
+    taken = {*names, *(value.name for value in inner)}
     for value in inner:
-        if (name := value.name) in (output, *keys):
+        if (name := value.name) in names:
             while name in taken:
                 name += "_"
             taken.add(name)
             value.name = name
-    for value, name in zip([*graph.inputs, *graph.outputs], [*keys, output], strict=True):
+    for value, name in zip([*graph.inputs, *graph.outputs], names, strict=True):
         value.name = name
         value.shape = require("onnxscript").ir.Shape(["batch", *value.shape[1:]])
 

@@ -80,6 +80,7 @@ class Adapter:
             returns=[episode.score for episode in after],
             lengths=[episode.length for episode in after],
             success_rate=success_rate(after),
+            infos=[dict(episode.info) for episode in after],
             returns_before=[episode.score for episode in before],
         )
 

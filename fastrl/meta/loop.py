@@ -24,7 +24,7 @@ from fastrl.optim import Meter
 from fastrl.runs.job import Job
 from fastrl.saved import Saved
 from fastrl.spec import Array
-from fastrl.training.environments import Evaluate
+from fastrl.training.evaluator import Evaluate
 from fastrl.training.loops.base import Loop
 from fastrl.training.seed_streams import SeedStream
 
@@ -101,6 +101,9 @@ class MetaLoop(Loop[MAML]):
     def stop_collecting(self) -> None:
         if self._pool:
             self._pool.close()
+
+    def prepare_evaluation(self) -> None:
+        """Each evaluation makes envs for its own tasks."""
 
     def evaluator(self, policy: Policy) -> Evaluate:
         return Adapter(policy, self.job.env, self.config).evaluate

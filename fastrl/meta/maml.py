@@ -34,7 +34,7 @@ from fastrl.algorithms.trpo import surrogate_loss
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.meta import MAMLConfig
 from fastrl.engine import ForwardPass
-from fastrl.nets.distributions import Categorical, Gaussian
+from fastrl.nets.distributions import Density
 from fastrl.nets.inputs import Tensors, join
 from fastrl.nets.policy import Policy
 from fastrl.optim import Knobs, Meter, Optimizer, minimize
@@ -55,7 +55,7 @@ class Batch(NamedTuple):
     advantage: Tensor
     valid: Tensor
 
-    def log_ratio(self, distribution: Categorical | Gaussian) -> Tensor:
+    def log_ratio(self, distribution: Density) -> Tensor:
         return torch.where(self.valid, distribution.log_prob(self.action) - self.log_prob, 0)
 
 
@@ -92,7 +92,7 @@ class Adaptation:
         named = self._policy.named_parameters()
         return {name: each for name, each in named if each.requires_grad and name != _RATES}
 
-    def distribution(self, weights: Tensors, obs: Tensors) -> Categorical | Gaussian:
+    def distribution(self, weights: Tensors, obs: Tensors) -> Density:
         return functional_call(self._policy, weights, (obs,))
 
     def step(self, weights: Tensors, batch: Batch) -> Tensors:
@@ -209,14 +209,14 @@ class MAML:
             self.meter = Meter("policy_loss", "kl", "grad_norm", place=setup.place)
             self._step = setup.compile(self._gradient_step)
 
-    def _adapted(self, batches: Sequence[Batch]) -> Categorical | Gaussian:
+    def _adapted(self, batches: Sequence[Batch]) -> Density:
         """One task's policy after its inner steps, on the observations of its last batch."""
         weights = self.adaptation.initial_weights()
         for batch in batches[:-1]:
             weights = self.adaptation.step(weights, batch)
         return self.adaptation.distribution(weights, batches[-1].obs)
 
-    def _task_loss(self, distribution: Categorical | Gaussian, batch: Batch) -> Tensor:
+    def _task_loss(self, distribution: Density, batch: Batch) -> Tensor:
         log_ratio, advantage = batch.log_ratio(distribution), batch.advantage
         match self.config.outer_step:
             case "vpg":

@@ -68,6 +68,8 @@ class Family:
         self.name = canonical_name(source)
         self._history, self.threads, self.cautions = history, threads, Cautions()
         make = _find(source) if isinstance(source, str) else source
+        if not callable(make):
+            raise UsageError(f"maml needs a family of tasks, and {self.name} is a batched env")
         check_options(make, options)
         # Training and evaluation each make the family, and must get the same one.
         with _explained(f"cannot start {self.name}"), seeded_globals(0):

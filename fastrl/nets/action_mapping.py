@@ -2,18 +2,20 @@
 
 import numpy as np
 
-from fastrl.spec import Array, BoxActions, DiscreteActions
+from fastrl.spec import Actions, Array, BoxActions, DiscreteActions, MixedActions
 
 
 class ActionMapping:
     """Stretches -1..1 over each bounded dimension of a Box, and leaves the others as they are."""
 
-    def __init__(self, actions: DiscreteActions | BoxActions) -> None:
+    def __init__(self, actions: Actions) -> None:
         self._actions = actions
         self._stretch: tuple[Array, Array] | None = None
-        if isinstance(actions, BoxActions):
-            bounded = actions.bounded()
-            low, high = np.where(bounded, actions.low, -1), np.where(bounded, actions.high, 1)
+        box = actions.box if isinstance(actions, MixedActions) else actions
+        if isinstance(box, BoxActions):
+            bounded, choices = box.bounded(), np.ones(actions.width - box.width)
+            low = np.concatenate([-choices, np.where(bounded, box.low, -1)])
+            high = np.concatenate([choices, np.where(bounded, box.high, 1)])
             if (low != -1).any() or (high != 1).any():
                 self._stretch = (low + high) / 2, (high - low) / 2
 
@@ -26,9 +28,9 @@ class ActionMapping:
 
     def from_env(self, actions: Array) -> Array:
         """[N, *shape] -> [N, width]: the inverse of `to_env`."""
-        rows = actions.reshape(len(actions), -1)
+        rows = self._actions.from_env(actions)
         if isinstance(self._actions, DiscreteActions):
-            return rows.astype(np.int64) - self._actions.starts
+            return rows
         if self._stretch is not None:
             centre, half_range = self._stretch
             rows = (rows - centre) / np.where(half_range, half_range, 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -96,6 +96,41 @@ class Gaussian:
 
     def _log_density(self, standardised: Tensor) -> Tensor:
         return (-0.5 * standardised.square() - self.log_std - _HALF_LOG_TWO_PI).sum(1)
+
+
+class Mixed:
+    """Independent choices and real numbers, in that order in actions, noise and statistics."""
+
+    def __init__(self, choices: Categorical, numbers: Gaussian) -> None:
+        self.choices, self.numbers = choices, numbers
+
+    def split(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(self.choices.log_probs)
+        return action[:, :count], action[:, count:]
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        uniform, normal = (None, None) if noise is None else self.split(noise)
+        indices, log_chance = self.choices.sample(uniform)
+        values, log_density = self.numbers.sample(normal)
+        return torch.cat([indices.float(), values], dim=1), log_chance + log_density
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        indices, values = self.split(action)
+        return self.choices.log_prob(indices.long()) + self.numbers.log_prob(values)
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.numbers.entropy()
+
+    def statistics(self) -> Tensor:
+        return torch.cat([self.choices.statistics(), self.numbers.statistics()], dim=1)
+
+    def kl_from(self, old: Tensor) -> Tensor:
+        logits = sum(part.shape[1] for part in self.choices.log_probs)
+        return self.choices.kl_from(old[:, :logits]) + self.numbers.kl_from(old[:, logits:])
+
+
+# Those that give any action a log-probability, as the on-policy learners need.
+Density: TypeAlias = Categorical | Gaussian | Mixed
 
 
 class SquashedGaussian:

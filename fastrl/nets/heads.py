@@ -14,10 +14,11 @@ from fastrl.nets.distributions import (
     Deterministic,
     Distribution,
     Gaussian,
+    Mixed,
     SquashedGaussian,
 )
 from fastrl.nets.inputs import Tensors
-from fastrl.spec import MASK_KEY, DiscreteActions, EnvSpec
+from fastrl.spec import MASK_KEY, EnvSpec, MixedActions
 
 _LOG_STD_RANGE = -20.0, 2.0
 
@@ -25,7 +26,8 @@ _LOG_STD_RANGE = -20.0, 2.0
 class Head(nn.Module):
     """Made from the trunk's width, the spec and the architecture."""
 
-    noise: ClassVar[Literal["uniform", "normal"] | None] = None  # What sampling needs.
+    # What sampling needs. Mixed is uniform for the choices, and normal for the rest.
+    noise: ClassVar[Literal["uniform", "normal", "mixed"] | None] = None
     output: nn.Linear
 
     def forward(self, features: Tensor, obs: Tensors) -> Distribution:
@@ -33,8 +35,8 @@ class Head(nn.Module):
 
 
 def _sizes(spec: EnvSpec) -> tuple[int, ...]:
-    assert isinstance(spec.actions, DiscreteActions)
-    return spec.actions.sizes
+    assert spec.choices
+    return spec.choices.sizes
 
 
 class CategoricalHead(Head):
@@ -61,6 +63,24 @@ class GaussianHead(Head):
 
     def forward(self, features: Tensor, obs: Tensors) -> Gaussian:
         return Gaussian(self.output(features), self.log_std)
+
+
+class MixedHead(Head):
+    """A `CategoricalHead` and a `GaussianHead` that share one layer."""
+
+    noise = "mixed"
+
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
+        super().__init__()
+        assert isinstance(spec.actions, MixedActions)
+        self.sizes = _sizes(spec)
+        self.output = dense(width, sum(self.sizes) + spec.actions.box.width)
+        self.log_std = nn.Parameter(torch.zeros(spec.actions.box.width))
+
+    def forward(self, features: Tensor, obs: Tensors) -> Mixed:
+        logits, mean = self.output(features).split([sum(self.sizes), len(self.log_std)], dim=1)
+        choices = Categorical(logits, self.sizes, obs.get(MASK_KEY))
+        return Mixed(choices, Gaussian(mean, self.log_std))
 
 
 class SquashedGaussianHead(Head):
@@ -140,6 +160,7 @@ def _mean_of_legal(values: Tensor, mask: Tensor | None) -> Tensor:
 HEADS: dict[str, type[Head]] = {
     "categorical": CategoricalHead,
     "gaussian": GaussianHead,
+    "mixed": MixedHead,
     "squashed_gaussian": SquashedGaussianHead,
     "deterministic": DeterministicHead,
     "q": QHead,

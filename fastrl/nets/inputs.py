@@ -1,6 +1,6 @@
 """From raw observations to the float tensors that encoders take."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ class Inputs(nn.Module):
 
     def observe(self, obs: Observations, valid: Array | None = None) -> None:
         """Updates the running statistics, if any, with a batch."""
-        if self.normalizer is None:
+        if (normalizer := self.normalizer) is None:
             return
         batches = [obs]
         if self._pools_goals:
@@ -72,13 +72,14 @@ class Inputs(nn.Module):
         for batch in batches:
             parts = [batch[key].reshape(len(batch[key]), -1) for key in self.columns]
             if len(parts) == 1:
-                self.normalizer.update(parts[0], valid)
+                normalizer.update(parts[0], valid)
                 continue
+            hstack: Any = torch.hstack if isinstance(parts[0], Tensor) else np.hstack
             # Joining widens pixels to the vectors' dtype, so they go a few rows at a time.
             step = _IMAGE_ROWS if self.image_keys else max(len(parts[0]), 1)
             for rows in (slice(at, at + step) for at in range(0, max(len(parts[0]), 1), step)):
-                joined = np.hstack([part[rows] for part in parts])
-                self.normalizer.update(joined, None if valid is None else valid[rows])
+                joined = hstack([part[rows] for part in parts])
+                normalizer.update(joined, None if valid is None else valid[rows])
 
     def example(self) -> Tensors:
         """A prepared batch, from which layers learn their input sizes."""

@@ -60,18 +60,18 @@ class Policy(Placed):
         mask: Any = None,
         deterministic: bool = True,
         rng: np.random.Generator | None = None,
-    ) -> Array:
+    ) -> Any:
         """Actions that the environment accepts, for a batch of raw observations or a single one.
 
         Legal actions come in `mask`, or in `obs["action_mask"]`. With `deterministic=False`
-        actions are sampled, from `rng` if it is given.
+        actions are sampled, from `rng` if it is given. A Dict or Tuple of actions comes as one.
         """
         batch, single = to_batch(self.spec, obs, mask)
         rows = len(next(iter(batch.values())))
         noise = None if deterministic else self.draw_noise(np.random.default_rng(rng), rows)
         with full_precision(self.place.device.type):
             actions = self.mapping.to_env(self.step(batch, noise)[0])
-        return actions[0] if single else actions
+        return self.spec.nested_actions(actions[0] if single else actions)
 
     @torch.no_grad()
     def step(self, obs: Observations, noise: Array | None) -> tuple[Array, Array]:
@@ -86,4 +86,7 @@ class Policy(Placed):
         if self.head.noise is None:
             return None
         draw = rng.random if self.head.noise == "uniform" else rng.standard_normal
-        return draw((*batch, self.spec.actions.width), dtype=np.float32)
+        noise = draw((*batch, self.spec.actions.width), dtype=np.float32)
+        if self.head.noise == "mixed" and (choices := self.spec.choices):
+            noise[..., : choices.width] = rng.random((*batch, choices.width), dtype=np.float32)
+        return noise

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastrl.errors import UsageError
-from fastrl.spec import MASK_KEY, SOLE_KEY, Array, DiscreteActions, EnvSpec, FieldSpec, Observations
+from fastrl.spec import MASK_KEY, SOLE_KEY, Array, EnvSpec, FieldSpec, Observations
 
 
 def to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
@@ -30,8 +30,10 @@ def _to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
             raise UsageError("mask was given, but this policy was trained without action masks")
         given[MASK_KEY] = mask
     shapes = {key: spec.shape_of(key) for key in spec.fields}
-    if isinstance(spec.actions, DiscreteActions) and spec.masked:
-        shapes[MASK_KEY] = (sum(spec.actions.sizes),)
+    if spec.choices and spec.masked:
+        shapes[MASK_KEY] = (sum(spec.choices.sizes),)
+        if isinstance(given.get(MASK_KEY), Mapping | tuple) and spec.action_parts:
+            given[MASK_KEY] = spec.joined_mask(given[MASK_KEY])
     if missing := [key for key in shapes if key not in given]:
         raise UsageError(f"the policy needs {list(shapes)}, but was not given {missing}")
 
@@ -92,9 +94,9 @@ def _checked_field(key: str, values: Array, field: FieldSpec) -> Array:
 
 
 def _checked_mask(values: Array, spec: EnvSpec) -> Array:
-    assert isinstance(spec.actions, DiscreteActions)
+    assert spec.choices
     mask = values.astype(bool, order="C")
-    empty = ~np.logical_or.reduceat(mask, spec.actions.offsets, axis=1).all(axis=1)
+    empty = ~np.logical_or.reduceat(mask, spec.choices.offsets, axis=1).all(axis=1)
     if empty.any():
         raise UsageError(f"the mask of observation {empty.argmax()} allows no action")
     return mask

@@ -2,14 +2,18 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from fastrl.config.base import RunConfig
+from fastrl.config.layers import Layers
 from fastrl.config.run_spec import RunSpec
+from fastrl.config.settings import NONE
 from fastrl.envs import EnvSource
+from fastrl.envs.batched.keeper import Keeper
 from fastrl.envs.simulator import GoalReward
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.policy import Policy
@@ -33,6 +37,11 @@ class Job:
     encoder: Encoder | None = None
     goal_reward: GoalReward | None = None
     callbacks: Sequence[Callback] = ()
+    eval_env: EnvSource | None = None  # The one that the config names.
+    # What the config was put together from, for as long as the env may still call for another.
+    layers: Layers | None = None
+    keeper: Keeper | None = None  # Of a batched env, in this process and for this command.
+    keeps_final_info: bool = False  # Whether training episodes come with their `info`.
     stored_spec: EnvSpec | None = None  # Of the policy that is resumed.
     ranks: int = 1  # How many torchrun has started to train it together.
     first_step: int = 0  # Where the count of new environments begins; above 0 after a resume.
@@ -51,9 +60,14 @@ class Job:
         assert isinstance(learner, type)
         return learner
 
+    @property
+    def has_shipped_learner(self) -> bool:
+        return self.learner_type.__module__.startswith("fastrl.")
+
     def run_in(self, path: Path, policy: Policy, **progress: Any) -> Run:
         algo, env = self.run_spec.algorithm.name, self.run_spec.env
-        return Run(path=path, algo=algo, env=env, config=self.config, policy=policy, **progress)
+        named: dict[str, Any] = {"algo": algo, "env": env, "preset": self.run_spec.preset}
+        return Run(path=path, config=self.config, policy=policy, **named, **progress)
 
     def anchored(self, path: str | os.PathLike[str]) -> Path:
         """Where it led when the job was made. An env or a callback may change directory."""
@@ -71,4 +85,20 @@ class Job:
         run_spec = self.run_spec
         algorithm = replace(run_spec.algorithm, learner=learner or run_spec.algorithm.learner)
         config = replace(run_spec.config, **settings)
-        return replace(self, run_spec=replace(run_spec, algorithm=algorithm, config=config))
+        run_spec = replace(run_spec, algorithm=algorithm, config=config)
+        return replace(self, run_spec=run_spec, layers=None if settings else self.layers)
+
+    def layered(self, preset: str, num_envs: int | None = None) -> Self:
+        """With its config put together for good, from this preset."""
+        assert self.layers
+        config = self.layers.config(preset, num_envs)
+        named = self.run_spec.preset if preset == NONE and self.layers.file.preset_used else preset
+        return replace(
+            self, run_spec=replace(self.run_spec, config=config, preset=named), layers=None
+        )
+
+    @contextmanager
+    def with_keeper(self) -> Iterator[Self]:
+        """A batched env that is made within the block is made once, and closed at its end."""
+        with nullcontext(self.keeper) if self.keeper else Keeper() as keeper:
+            yield replace(self, keeper=keeper)

@@ -1,7 +1,7 @@
 """A run as users see it, while it trains and afterwards."""
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,16 @@ class Run:
     env: str
     config: RunConfig
     policy: Policy = field(repr=False)
+    preset: str | None = None  # The one that its config began from. Older runs do not say.
     steps: int = 0  # Of the config's `steps`. They are `env_steps`, unless the run has no env.
     env_steps: int = 0
     gradient_steps: int = 0
     summary: dict[str, Any] = field(default_factory=dict)  # As summary.json, once it has ended.
     stopped_by: str | None = None
     _logged: dict[str, list[float]] = field(default_factory=dict, repr=False)  # Sums and counts.
+    _call_envs: Callable[[str, Sequence[Any]], list[Any]] | None = field(
+        default=None, repr=False, compare=False
+    )
 
     saved = ("_logged",)
 
@@ -49,6 +53,17 @@ class Run:
         total, count = self._logged.get(name, (0.0, 0))
         self._logged[name] = [total + float(number), count + 1]
 
+    def call_envs(self, method: str, *arguments: Any) -> list[Any]:
+        """From a callback, calls a method of each training env, and gives what they return.
+
+        A batched env that is one object is called once. A resumed run repeats the calls.
+        """
+        if self._call_envs is None:
+            raise UsageError(
+                "call_envs is for callbacks, while the run trains; its envs are closed"
+            )
+        return self._call_envs(method, arguments)
+
     def pop_logged(self) -> dict[str, float]:
         logged, self._logged = self._logged, {}
         return {name: total / count for name, (total, count) in logged.items()}
@@ -60,7 +75,7 @@ class TransitionBatch:
 
     env_ids: Array
     obs: Array | Observations  # As `policy.act` takes them: a dict if they have keys or a mask.
-    action: Array  # As the environments got them.
+    action: Any  # As the environments got them: an array, or a dict or tuple of arrays.
     reward: Array
     next_obs: Array | Observations
     terminated: Array

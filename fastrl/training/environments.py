@@ -1,73 +1,123 @@
-"""Opens a run's environments, for training or for evaluation."""
+"""Opens a run's training environments, and fits its config to what they turn out to be."""
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from fastrl.buffers.memory import available_memory, require_memory
 from fastrl.checkpoint.files import Checkpoint, open_checkpoint
-from fastrl.collect.actor import Actor
-from fastrl.collect.evaluation import Evaluation, play
-from fastrl.config.base import RunConfig
+from fastrl.config.base import MANY_ENVS, RunConfig
+from fastrl.config.layers import AUTO, FOR_MANY_ENVS, presets_of
+from fastrl.config.meta import MAMLConfig
 from fastrl.config.on_policy import RolloutConfig
-from fastrl.datasets.dataset import Dataset
-from fastrl.datasets.steps import roll_out
-from fastrl.envs import Envs, EnvSource, canonical_name, env_family, make_envs
-from fastrl.envs.gym.resets import ResetOptions
-from fastrl.envs.rendered import Viewer
-from fastrl.envs.simulator import Cautions
+from fastrl.envs import NO_ENV, Envs, EnvSource, canonical_name, env_family, make_envs
+from fastrl.envs.batched.conventions import is_batched
+from fastrl.envs.python_envs import takes_num_envs
+from fastrl.envs.simulator import BatchedEnvError, Cautions
 from fastrl.errors import UsageError
-from fastrl.nets.policy import Policy
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec
 from fastrl.training.resources import env_cores
 from fastrl.training.seed_streams import SeedStream
 
-MAX_EVALUATION_ENVS = 20
-# A deterministic policy can circle for ever in an environment that has no time limit.
-FALLBACK_EPISODE_LIMIT = 10_000
-
-Evaluate: TypeAlias = Callable[[SeedStream], Evaluation]
 _FEW_ENVS = 128  # Fewer are made in seconds, and the buffers refuse soon enough by themselves.
 _SAMPLE_SHARE = 16  # At most one in this many is made in order to be measured.
 _MEASURABLE_BYTES = 4_000_000  # Less may just be the allocator's doing.
 
-logger = logging.getLogger(__name__)
+
+class RefitError(Exception):
+    """The env has called for another preset or `num_envs`, so the run must begin with this job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
 
 
-def open_training_envs(
-    source: EnvSource, config: RunConfig, first_step: int = 0, num_envs: int | None = None
-) -> Envs:
+def open_training_envs(job: Job, config: RunConfig | None = None, *, describing: int = 0) -> Envs:
+    """By `config`, if that is not the job's. With `describing`, only that many are made."""
+    source, config, cautions = job.env, config or job.config, Cautions()
     settings: dict[str, Any] = {
-        "seed": SeedStream.ENVS.seed(config.seed, first_step),
+        "seed": SeedStream.ENVS.seed(config.seed, job.first_step),
         "info_keys": config.log_info,
         "retry_seeds": config.retry_seeds,
         "retry_below": config.retry_below,
-        "cautions": Cautions(),
+        "final_info": job.keeps_final_info,
+        "keeper": job.keeper,
+        "cautions": cautions,
     }
-    if config.collect == "async":
-        is_pool = _is_pool(source)
+    num_envs = describing or config.num_envs
+    is_batch = is_batched(source) or takes_num_envs(source)
+    if config.collect == "async" and not is_batch:
         # A pool waits for whole batches, so one steps while the policy acts on the other.
         # Workers hand over all that is ready, so they need not wait for any number.
-        settings["batch_size"] = config.env_batch or (
-            max(1, config.num_envs // 2) if is_pool else 1
+        settings["batch_size"] = min(
+            config.env_batch or (max(1, num_envs // 2) if is_pool(source) else 1), num_envs
         )
-        if config.env_workers is None and not is_pool:
+        if config.env_workers is None and not is_pool(source):
             settings["workers"] = env_cores(config)
-    num_envs = num_envs or config.num_envs
     # The user's function may count its calls, and an env in a worker may need to be in one.
-    if not canonical_name(source).startswith("py:") and not settings.get(
-        "workers", config.env_workers
-    ):
-        sample = partial(_open, source, config, seed=0, cautions=settings["cautions"])
-        require_room(sample, config, num_envs)
-    envs = _open(source, config, num_envs, **settings)
-    envs.steps = first_step
+    has_workers = settings.get("workers", config.env_workers)
+    if not (canonical_name(source).startswith("py:") or has_workers or is_batch):
+        require_room(
+            partial(open_envs, source, config, seed=0, cautions=cautions), config, num_envs
+        )
+    try:
+        envs = open_envs(source, config, num_envs, **settings)
+    except BatchedEnvError:
+        if not settings.pop("workers", 0):  # Only those that nobody asked for give way.
+            raise
+        envs = open_envs(source, config, num_envs, **settings)
+    envs.steps = job.first_step
+    with ExitStack() as unless_fit:
+        unless_fit.enter_context(envs)
+        _require_fit(job, envs)
+        if not describing and envs.num_envs != num_envs:
+            raise UsageError(
+                f"{envs.name} is a batch of {envs.num_envs:,} envs, and the run needs {num_envs:,} "
+                "in this process; leave num_envs out, or let a factory take it as a keyword"
+            )
+        unless_fit.pop_all()
     return envs
+
+
+def _require_fit(job: Job, envs: Envs) -> None:
+    layers, batching = job.layers, envs.batching
+    if layers is None or is_pool(job.env):
+        return
+    num_envs = None
+    if batching and not batching.takes_size:
+        num_envs = batching.num_envs * job.ranks * (getattr(job.config, "workers", 0) or 1)
+    elif batching and job.keeper and job.keeper.env is not None:
+        num_envs = job.config.num_envs  # It may not be possible to make it a second time.
+    preset = layers.choose_preset(job.run_spec.env, envs.family)
+    has_many = batching and (num_envs or job.config.num_envs) >= MANY_ENVS
+    is_open = layers.asked_preset == AUTO and envs.family != "atari"
+    if has_many and is_open and FOR_MANY_ENVS in presets_of(layers.algo):
+        preset = FOR_MANY_ENVS
+    if (fitted := job.layered(preset, num_envs)).run_spec != job.run_spec:
+        raise RefitError(fitted)
+
+
+def settled(job: Job) -> Job:
+    """With the config that its env calls for, for work that cannot simply begin again."""
+    layers, config = job.layers, job.config
+    if layers is None or job.env == NO_ENV or is_pool(job.env) or isinstance(config, MAMLConfig):
+        return replace(job, layers=None)
+    if layers.asked_preset == AUTO or "num_envs" not in layers.given:
+        try:
+            with job.with_keeper() as probed:
+                # A batched env that is kept for the run must be made at its full size.
+                is_kept = job.keeper is not None and takes_num_envs(job.env)
+                open_training_envs(
+                    probed, describing=config.num_envs // job.ranks if is_kept else 1
+                ).close()
+        except RefitError as refit:
+            return replace(refit.job, keeper=job.keeper)
+        except UsageError:  # Each run meets it and says so, unless a sweep's options mend it.
+            pass
+    return replace(job, layers=None)
 
 
 def spec_to_learn(spec: EnvSpec, job: Job) -> EnvSpec:
@@ -89,75 +139,11 @@ def spec_to_learn(spec: EnvSpec, job: Job) -> EnvSpec:
     return plain if job.encoder is not None or stored == plain else spec
 
 
-class Evaluator:
-    """Plays a policy on new environments each time: EnvPool can only be seeded when it is made."""
-
-    def __init__(
-        self,
-        policy: Policy,
-        source: EnvSource,
-        config: RunConfig,
-        like: Envs | None = None,
-        reset_options: ResetOptions = (),
-    ) -> None:
-        """`like` are the training environments, where they exist.
-
-        With `reset_options`, one environment plays an episode for each, in order.
-        """
-        self._settings: dict[str, Any] = {
-            "evaluation": True,
-            "reset_options": reset_options,
-            "cautions": like.cautions if like else Cautions(),
-        }
-        if _is_pool(source):
-            self._settings["workers"] = 0  # The run may have had them for another environment.
-        if like is None:
-            with _open(source, config, 1, seed=0, **self._settings) as like:
-                _require_same_spec(policy.spec, like)
-        policy.allow_recording(config.compile)
-        self._actor = Actor(policy)
-        self._source = source
-        self._config = config
-        self._limit = {} if like.episode_limit else {"max_episode_steps": FALLBACK_EPISODE_LIMIT}
-        self._has_warned = False
-        # The user's own environment may be dear to make, or allow few instances.
-        most = (
-            MAX_EVALUATION_ENVS if _is_pool(source) else min(MAX_EVALUATION_ENVS, config.num_envs)
-        )
-        self._episodes = len(reset_options) or config.eval_episodes
-        self._num_envs = 1 if reset_options else min(self._episodes, most)
-
-    def open(self, stream: SeedStream, viewer: Viewer | None = None) -> Envs:
-        """For a `viewer`, the episodes follow one another in one environment."""
-        config = self._config
-        settings = {"seed": stream.seed(config.seed), **self._settings, **self._limit}
-        num_envs = 1 if viewer else self._num_envs
-        return _open(self._source, config, num_envs, viewer=viewer, **settings)
-
-    def __call__(self, stream: SeedStream, viewer: Viewer | None = None) -> Evaluation:
-        with self.open(stream, viewer) as envs:
-            evaluation = play(self._actor, envs, self._episodes)
-        if self._limit and FALLBACK_EPISODE_LIMIT in evaluation.lengths and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                f"An evaluation episode was cut at {FALLBACK_EPISODE_LIMIT:,} steps, since "
-                f"{envs.name} has no known time limit. --max-episode-steps sets one."
-            )
-        return evaluation
-
-
-def _require_same_spec(trained: EnvSpec, envs: Envs) -> None:
-    trained, given = trained.with_stacks_as_vectors(), envs.spec.with_stacks_as_vectors()
-    for part in "history", "actions", "fields":
-        if (ours := getattr(trained, part)) != (theirs := getattr(given, part)):
-            raise UsageError(f"the policy is for the {part} {ours}, but {envs.name} has {theirs}")
-
-
-def _is_pool(source: EnvSource) -> bool:
+def is_pool(source: EnvSource) -> bool:
     return env_family(canonical_name(source)) is not None
 
 
-def _open(source: EnvSource, config: RunConfig, num_envs: int, **more: Any) -> Envs:
+def open_envs(source: EnvSource, config: RunConfig, num_envs: int, **more: Any) -> Envs:
     settings: dict[str, Any] = {
         "threads": config.env_threads or env_cores(config),
         "workers": config.env_workers or 0,
@@ -166,16 +152,6 @@ def _open(source: EnvSource, config: RunConfig, num_envs: int, **more: Any) -> E
         "max_episode_steps": config.max_episode_steps,
     }
     return make_envs(source, num_envs=num_envs, **settings | more)
-
-
-def demonstrate(
-    policy: Policy, env: EnvSource, config: RunConfig, episodes: int, *, sample: bool = False
-) -> list[Dataset]:
-    """In environments like those of an evaluation, but on seeds that none uses."""
-    config = replace(config, eval_episodes=episodes, history=policy.spec.history)
-    rng = SeedStream.ACTOR.rng(config.seed) if sample else None
-    with Evaluator(policy, env, config).open(SeedStream.ENVS) as envs:
-        return roll_out(policy, envs, episodes, rng)
 
 
 def require_room(make: Callable[[int], Envs], config: RunConfig, num_envs: int) -> None:

@@ -3,8 +3,10 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from fastrl.checkpoint.env_calls import RESTART, require_public
 from fastrl.checkpoint.save import Saver
 from fastrl.collect.evaluation import success_rate
 from fastrl.collect.weights import PolicyCopy
@@ -12,7 +14,8 @@ from fastrl.envs import Episode
 from fastrl.errors import UsageError
 from fastrl.runs.metrics import MetricsLog
 from fastrl.runs.run import Run, TransitionBatch, overriding
-from fastrl.training.environments import Evaluate
+from fastrl.training.evaluator import Evaluate
+from fastrl.training.hints import Hints
 from fastrl.training.loops.base import AnyLoop
 from fastrl.training.seed_streams import SeedStream
 from fastrl.training.transition_tap import TransitionTap
@@ -53,11 +56,13 @@ class Monitor:
 
         config = run.config
         tenth, hundredth = math.ceil(config.steps / 10), math.ceil(config.steps / 100)
-        eval_every = tenth if config.eval_every is None else config.eval_every
+        usual = max(tenth, min(loop.steps_between_restarts, config.steps))
+        eval_every = usual if config.eval_every is None else config.eval_every
         self._logging = Period(config.log_every or min(hundredth, _MAX_DEFAULT_LOG_PERIOD))
         self._evaluating = Period(eval_every if self.evaluate else 0)
         self._saving = Period(tenth if config.checkpoint_every is None else config.checkpoint_every)
         self._next_due = 0.0
+        self._hints = Hints(loop)
 
         self._callbacks = callbacks = loop.job.callbacks
         self._on_episode = overriding(callbacks, "on_episode")
@@ -96,6 +101,7 @@ class Monitor:
         self._log.forget_after(self._logging.done_at)
         if listeners := overriding(self._callbacks, "on_transitions"):
             self._listen(listeners)
+        run._call_envs = self._call_envs
         for callback in self._callbacks:
             callback.on_start(run)
         self._logged = self.seconds | {"steps": run.steps}
@@ -140,6 +146,12 @@ class Monitor:
             self._clock_stop = self._clock_stop or time.perf_counter()
             self._save()
         return bool(self._clock_start and self._saving.done_at)
+
+    def _call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        require_public(method)
+        results = self._loop.collector.call_envs(method, arguments)
+        self._saver.note_call(method, arguments)
+        return results
 
     def _listen(self, listeners: list[Callable[[Run, TransitionBatch], None]]) -> None:
         def deliver(batch: TransitionBatch) -> None:
@@ -195,6 +207,10 @@ class Monitor:
         paused = time.perf_counter()
         try:
             evaluation = self.evaluate(SeedStream.PERIODIC_EVALUATION)
+            if self._loop.steps_between_restarts:
+                seed = SeedStream.ENVS.seed(self._run.config.seed, self._run.steps)
+                self._loop.restart_episodes(seed)
+                self._saver.note_call(RESTART, [seed])
             self.latest_return = evaluation.mean_return
             self._saver.save_if_best(self._run.policy, evaluation.mean_return)
             self._stop_at_target()
@@ -203,7 +219,9 @@ class Monitor:
         finally:
             self._clock_start += time.perf_counter() - paused
         self._evaluating.done_at = self._run.steps
-        return {f"eval/{name}": value for name, value in evaluation.metrics().items()}
+        means, keys = evaluation.info_means, self._run.config.log_info
+        metrics = evaluation.metrics() | {f"info/{key}": means[key] for key in keys if key in means}
+        return {f"eval/{name}": value for name, value in metrics.items()}
 
     def _stop_at_target(self) -> None:
         if self.is_at_target:
@@ -224,6 +242,7 @@ class Monitor:
             **self._loop.pop_metrics(),
             **{f"time/{name}": (now[name] - before[name]) / period for name in activities},
         }
+        self._hints.look_at(metrics)
         logged = run.pop_logged()
         if taken := logged.keys() & {"env_steps", *metrics}:
             raise UsageError(f"the run logs {min(taken)!r} itself; give run.log another name")

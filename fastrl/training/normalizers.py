@@ -5,20 +5,24 @@ from contextlib import AbstractContextManager, nullcontext
 from fastrl.algorithms.common.learner import Learner
 from fastrl.buffers import RolloutBuffer
 from fastrl.checkpoint.state import parts_of
+from fastrl.cuda.placement import on_host
 from fastrl.nets.critic import Critics
-from fastrl.nets.normalizer import RewardScaler
+from fastrl.nets.normalizer import EPSILON, RewardScaler
 from fastrl.spec import Array, Observations
 
 
 class Normalizers:
     """Loops update these, so that no learner has to."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner, eps: float = EPSILON) -> None:
         critics = (each.own_inputs for each in parts_of(learner, Critics))
         every = learner.policy.inputs, *critics
         self.inputs = [each for each in every if each and each.normalizer]
         self._of_policy = learner.policy.inputs.normalizer
         self.scalers = [each for each in parts_of(learner, RewardScaler) if each.is_on]
+        of_inputs = (each.normalizer for each in self.inputs if each.normalizer)
+        for normalizer in *of_inputs, *(scaler.normalizer for scaler in self.scalers):
+            normalizer.eps = eps
 
     def observe(self, obs: Observations, valid: Array | None = None) -> None:
         for inputs in self.inputs:
@@ -29,7 +33,11 @@ class Normalizers:
             self.observe(rollout.flat("obs"), rollout.flat("valid"))
         for scaler in self.scalers:
             ended = rollout["terminated"] | rollout["truncated"]
-            scaler.update(rollout["reward"], ended, rollout["valid"])
+            scaler.update(*map(on_host, (rollout["reward"], ended, rollout["valid"])))
+
+    def end_episodes(self) -> None:
+        for scaler in self.scalers:
+            scaler.open_sums[:] = 0
 
     def observing(self, rollout: RolloutBuffer) -> AbstractContextManager[None]:
         """Takes in a rollout. In the block, a user's learner cannot count its rows again."""

@@ -23,16 +23,17 @@ _MULTIPLICATIONS_PER_THREAD = 2_000_000
 logger = logging.getLogger(__name__)
 
 
-def choose_placement(job: Job, spec: EnvSpec) -> Placement:
-    config = job.config
+def choose_placement(job: Job, spec: EnvSpec, simulated_on: str | None = None) -> Placement:
+    """`simulated_on` is the device of the env's tensors. If that is a GPU, any network joins it."""
+    config, gpu = job.config, simulated_on if (simulated_on or "").startswith("cuda") else None
     if config.device != "auto":
-        return _placement_on(config.device)
+        return _placement_on(gpu if gpu and config.device == "cuda" else config.device)
     if lacks := missing_for_torch():
         logger.info("Learning on the CPU, because %s.", ", and ".join(lacks))
         return HOST
     try:
-        _require_worth_a_gpu(config, spec)
-        place = _placement_on("cuda")
+        _require_worth_a_gpu(config, spec, has_company=gpu is not None)
+        place = _placement_on(gpu or "cuda")
         assert isinstance(place, OnDevice)
         _require_room(config, spec, place)
         from fastrl.training.gpu_trial import require_agreement  # Only a GPU's user needs it.
@@ -45,9 +46,9 @@ def choose_placement(job: Job, spec: EnvSpec) -> Placement:
     return place
 
 
-def _require_worth_a_gpu(config: RunConfig, spec: EnvSpec) -> None:
+def _require_worth_a_gpu(config: RunConfig, spec: EnvSpec, *, has_company: bool) -> None:
     is_small = multiplications_per_batch(config, spec) < _LEAST_MULTIPLICATIONS_FOR_GPU
-    if is_small and not spec.keys_of("image"):
+    if is_small and not (has_company or spec.keys_of("image")):
         raise UsageError("the network is small; --device cuda uses the GPU")
     if config.compile in CPU_MODES:
         raise UsageError(f"--compile {config.compile} is for the CPU")

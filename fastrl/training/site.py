@@ -1,28 +1,35 @@
 """Where a run's environments step, which decides its collector. This site is the own process."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 
 from fastrl.algorithms.common.learner import GradientHook, Learner
-from fastrl.buffers import ReplayBuffer
-from fastrl.collect.actor import Actor
+from fastrl.buffers import ReplayBuffer, RolloutBuffer
+from fastrl.collect.actor import Actor, empty_rollout
 from fastrl.collect.asynchronous import AsyncRolloutCollector, AsyncTransitionCollector
 from fastrl.collect.collector import RolloutSource, TransitionSource
 from fastrl.collect.exploration import ExploringActor
+from fastrl.collect.on_device import DeviceRolloutCollector, TensorRollout
 from fastrl.collect.synchronous import RolloutCollector, TransitionCollector
 from fastrl.collect.weights import PolicyCopy
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
-from fastrl.cuda.placement import Placement
+from fastrl.cuda.placement import OnDevice, Placement
 from fastrl.envs import Envs
+from fastrl.envs.batched.simulator import BatchedSimulator
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
+from fastrl.runs.run import overriding
 from fastrl.spec import EnvSpec
-from fastrl.training.environments import Evaluate, Evaluator, open_training_envs
+from fastrl.training.environments import open_training_envs
+from fastrl.training.evaluator import Evaluate, EvaluationEnvs, Evaluator
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.resources import choose_placement
 from fastrl.training.seed_streams import SeedStream
+
+logger = logging.getLogger(__name__)
 
 
 class Site:
@@ -30,6 +37,8 @@ class Site:
 
     actor_type = Actor  # For rollouts, whose fields follow from its extras.
     gradient_hook: GradientHook | None = None
+    steps_envs = True  # Otherwise `envs` only describe those that are elsewhere.
+    _stays_on_device = False
 
     def __init__(self, job: Job, closing: ExitStack) -> None:
         self.job = job
@@ -39,15 +48,37 @@ class Site:
     @cached_property
     def envs(self) -> Envs:
         """Those in this process. They are made on first use, and describe any others."""
-        job = self.job
-        return self.closing.enter_context(open_training_envs(job.env, job.config, job.first_step))
+        return self.closing.enter_context(open_training_envs(self.job))
 
     def place_for(self, job: Job, spec: EnvSpec) -> Placement:
-        return choose_placement(job, spec)
+        batching = self.envs.batching
+        return choose_placement(
+            job, spec, batching.device if batching and self.steps_envs else None
+        )
+
+    def empty_rollout(
+        self, config: RolloutConfig, spec: EnvSpec, place: Placement
+    ) -> RolloutBuffer:
+        """The one that `rollouts` will fill. It is on the GPU if the simulator can write there."""
+        envs, extras = self.envs, self.actor_type.extras
+        rollout = empty_rollout(
+            spec, config.horizon, config.num_envs, extras, with_final_obs=envs.resets_at_once
+        )
+        device = envs.batching.device if envs.batching and self.steps_envs else None
+        if isinstance(place, OnDevice) and device == str(place.device):
+            if not (needs := self._what_needs_the_host()):
+                self._stays_on_device = True
+                return TensorRollout(rollout, place.device)
+            logger.warning(
+                "Each step of %s goes through the host, because of %s.", envs.name, needs
+            )
+        return rollout
 
     def rollouts(
         self, config: RolloutConfig, learner: Learner, normalizers: Normalizers
     ) -> RolloutSource:
+        if self._stays_on_device:
+            return DeviceRolloutCollector(self.envs, learner.policy, self.rng, config.log_info)
         weights, refresh = self._weights_for_acting(learner)
         actor = self.actor_type(weights.policy, self.rng)
         if config.collect == "async":
@@ -70,8 +101,25 @@ class Site:
             normalizers.inputs.append(weights.policy.inputs)
         return TransitionCollector(envs, actor, config, observe, refresh)
 
-    def evaluator(self, policy: Policy) -> Evaluate:
-        return Evaluator(policy, self.job.env, self.job.config, like=self.envs)
+    def evaluator(self, policy: Policy, envs: EvaluationEnvs) -> Evaluate:
+        return Evaluator(policy, envs)
+
+    def _what_needs_the_host(self) -> str:
+        job, simulator = self.job, self.envs.simulator
+        assert isinstance(simulator, BatchedSimulator)
+        convention = simulator.convention
+        needs = {
+            "collect async": job.config.collect == "async",
+            "history": job.config.history > 1,
+            "record_from": job.config.record_from is not None,
+            "on_transitions": overriding(job.callbacks, "on_transitions"),
+            "on_episode": job.keeps_final_info,
+            "its Dict or Tuple of actions": simulator.spec.action_parts,
+            "its mask outside the observation": simulator.reader.has_mask_apart,
+            "its way of resetting": not (convention.resets_at_once and convention.resets_itself),
+            "a learner of your own": not job.has_shipped_learner or self.actor_type is not Actor,
+        }
+        return " and ".join(name for name, applies in needs.items() if applies)
 
     def _weights_for_acting(self, learner: Learner) -> tuple[PolicyCopy, Callable[[], None] | None]:
         """With a function that brings them up to date, unless they are the learner's own."""

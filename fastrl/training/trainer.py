@@ -115,7 +115,10 @@ def _train_and_summarize(run: Run, loop: AnyLoop, monitor: Monitor, saver: Saver
         with watchdog:
             recording = saver.recorder.recording() if saver.recorder else nullcontext()
             with _closing_envs_that_may_hang(loop, signals), recording:
-                _train(run, loop, monitor, signals, watchdog)
+                try:
+                    _train(run, loop, monitor, signals, watchdog)
+                finally:
+                    run._call_envs = None
             loop.stop_collecting()
             watchdog.is_evaluating = True
             final = monitor.evaluate(SeedStream.FINAL_EVALUATION) if monitor.evaluate else None
@@ -161,6 +164,7 @@ def _summarize(
     run.summary = {
         "algo": run.algo,
         "env": run.env,
+        "preset": run.preset,
         "status": status,
         "stopped_by": run.stopped_by,
         **_evaluation_summary(final),
@@ -191,7 +195,8 @@ def _reason_at_time_limit(run: Run, monitor: Monitor) -> str | None:
 def _evaluation_summary(final: Evaluation | None) -> dict[str, Any]:
     metrics = {"return_std": final.std_return, **final.metrics()} if final else {}
     blank = dict.fromkeys(("return", "return_std", "success_rate"))
-    return {f"eval_{name}": value for name, value in (blank | metrics).items()}
+    means = {"info": final.info_means if final else {}}
+    return {f"eval_{name}": value for name, value in {**blank, **metrics, **means}.items()}
 
 
 def _train(run: Run, loop: AnyLoop, monitor: Monitor, signals: Signals, watchdog: Watchdog) -> None:

@@ -33,8 +33,10 @@ class TransitionTap:
         self._has_warned = False
         self._thread = threading.get_ident()
         self._waiting: deque[TransitionBatch] = deque()
+        self._spec = envs.spec
         self._is_dict = envs.spec.is_dict or envs.spec.masked
-        self._obs = {key: rows.copy() for key, rows in envs.latest_obs.items()}
+        self._envs = envs
+        self.on_restart()
         actions = envs.spec.actions
         self._actions = np.zeros((envs.num_envs, *actions.shape), actions.dtype)
         envs.keep_info()
@@ -50,7 +52,7 @@ class TransitionTap:
             batch = TransitionBatch(
                 env_ids=ids,
                 obs=self._take(self._obs, ids),
-                action=self._actions[ids],
+                action=self._spec.nested_actions(self._actions[ids]),
                 reward=step.reward[rows],
                 next_obs=self._take(step.obs, rows),
                 terminated=step.terminated[rows],
@@ -59,9 +61,12 @@ class TransitionTap:
             )
             self._waiting.append(batch)
         for key, latest in self._obs.items():
-            latest[envs] = step.obs[key]
+            latest[envs] = self._envs.latest_obs[key]
         if threading.get_ident() == self._thread:
             self.catch_up()
+
+    def on_restart(self) -> None:
+        self._obs = {key: rows.copy() for key, rows in self._envs.latest_obs.items()}
 
     def catch_up(self) -> None:
         for _ in range(len(self._waiting)):
@@ -86,10 +91,10 @@ class TransitionTap:
         return taken if self._is_dict else taken[SOLE_KEY]
 
 
-def _contents(field: Array | Observations) -> bytes | list[bytes]:
-    if isinstance(field, dict):
-        return [values.tobytes() for values in field.values() if isinstance(values, np.ndarray)]
-    return field.tobytes()
+def _contents(field: object) -> object:
+    if isinstance(field, dict | tuple):
+        return [_contents(part) for part in (field.values() if isinstance(field, dict) else field)]
+    return field.tobytes() if isinstance(field, np.ndarray) else None
 
 
 def _batched(info: Sequence[Info] | Info, rows: Array) -> dict[str, Array]:

@@ -72,9 +72,11 @@ def test_advantages_bootstrap_a_time_limit_but_not_a_termination():
         "valid": np.array([[True, True], [False, False]]),
     }
     values = np.float32([[2, 2], [10, 10], [99, 99]])
-    advantage, target = estimate_advantages(steps, values, gamma=0.5, lam=0.9)
+    advantage, target = estimate_advantages(steps, values[:-1], values[1:], gamma=0.5, lam=0.9)
     np.testing.assert_array_equal(advantage, [[1 - 2, 1 + 0.5 * 10 - 2], [0, 0]])
     np.testing.assert_array_equal(target[0], [1, 6])
     halved = np.full((2, 2), np.log(0.5), np.float32)
-    corrected, _ = estimate_advantages(steps, values, halved, gamma=0.5, lam=0.9)
+    corrected, _ = estimate_advantages(
+        steps, values[:-1], values[1:], log_ratio=halved, gamma=0.5, lam=0.9
+    )
     np.testing.assert_allclose(corrected, advantage / 2)

@@ -40,6 +40,7 @@ CHANGES = {
     "hidden": ((8, 8), {}),
     "activation": ("elu", {}),
     "normalize_obs": (True, {}),
+    "normalizer_eps": (1.0, {"normalize_obs": True}),
     "gamma": (0.5, {"critic_loss": "squared"}),
     "optimizer": ("sgd", {}),
     "lr": (0.02, {}),
@@ -113,7 +114,7 @@ CHANGES = {
     "target_entropy": (9, {}),
     "value_network": (True, {}),
 }
-TESTED_ELSEWHERE = {
+TESTED_ELSEWHERE = {"eval_env", "eval_env_option"} | {
     *("env_threads", "env_batch"),
     *("env_option", "env_workers", "candidates", "log_info", "log_every", "checkpoint_every"),
     *("device", "threads", "precision", "compile", "collect", "eval_every", "eval_episodes"),

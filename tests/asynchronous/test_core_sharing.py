@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from fastrl.api.training import make_job
 from fastrl.config import PPOConfig
 from fastrl.errors import UsageError
 from fastrl.runs import machine
@@ -60,7 +61,7 @@ def test_usable_cores_respect_affinity_and_quota(quota, cores, monkeypatch):
 def test_cores_are_shared_by_the_rule(cores, env, settings, shares, monkeypatch):
     monkeypatch.setattr(resources, "usable_cores", lambda: cores)
     config = PPOConfig(**{"collect": "async", "hidden": (512, 512), **settings})
-    with open_training_envs(env, config) as envs:
+    with open_training_envs(make_job("ppo", env, config, None, None, None, {})) as envs:
         assert (envs.cores, resources.learner_threads(config, envs.spec, envs.cores)) == shares
 
 

@@ -7,8 +7,9 @@ import pytest
 
 from fastrl import UsageError
 from fastrl.config import A2CConfig, DQNConfig, PPOConfig
+from fastrl.config.layers import layer_config, preset_for, presets_of
 from fastrl.config.registry import ALGORITHMS, find_algorithm
-from fastrl.config.run_spec import RunSpec, layer_config, preset_for, read_config_file
+from fastrl.config.run_spec import RunSpec, read_config_file
 from fastrl.config.settings import settings_of
 
 
@@ -79,7 +80,7 @@ def test_precedence(read):
     ],
 )
 def test_files_as_people_save_them(read, content):
-    config = layer_config("ppo", "", file=read(content), keywords={})
+    config = layer_config("ppo", "", file=read(content), preset="none", keywords={})
     assert config == PPOConfig(steps=10**6, num_envs=2)
 
 
@@ -131,21 +132,22 @@ def test_every_preset_is_valid_and_names_something_real(algo):
     ids = list_envs()
     known = {*ids["envpool"], *ids["tasks"], *map(env_family, ids["envpool"])}
     presets = tomllib.loads((resources.files("fastrl.config") / f"presets/{algo}.toml").read_text())
-    for name, table in presets.items():
-        assert fnmatch.filter(known, name)
-        assert preset_for(algo, name, None) == table, "an earlier pattern hides it"
+    assert "default" in presets
+    for name in presets:
+        assert fnmatch.filter({*known, "default", "many_envs"}, name)
+        assert preset_for(algo, name, None) == name, "an earlier pattern hides it"
         assert layer_config(algo, name, keywords={}) != find_algorithm(algo).config()
 
 
 def test_an_env_gets_its_own_preset_or_a_patterns_or_its_familys_and_no_mixture():
     def steps(algo, env, family=None):
-        return preset_for(algo, env, family).get("steps")
+        return presets_of(algo).get(preset_for(algo, env, family), {}).get("steps")
 
     assert steps("sac", "FetchReach-v4", "mujoco.robotics") == 20_000
     assert steps("sac", "FetchPush-v4", "mujoco.robotics") == 1_000_000
     assert steps("sac", "AdroitHandDoor-v1", "mujoco.robotics") is None  # It has no goals.
-    assert preset_for("ppo", "MountainCar-v0", "classic_control")["normalize_obs"]
-    assert "normalize_obs" not in preset_for("ppo", "CartPole-v1", "classic_control")
+    assert preset_for("ppo", "MountainCar-v0", "classic_control") == "classic_control"
+    assert preset_for("ppo", "CartPole-v1", "classic_control") == "CartPole-v1"
     assert preset_for("ppo", "gym:Hopper-v5", None) == preset_for("ppo", "Hopper-v5", "mujoco.gym")
 
 

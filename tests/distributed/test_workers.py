@@ -18,7 +18,7 @@ import fastrl
 from fastrl.algorithms.common.advantages import AdvantageEstimator
 from fastrl.checkpoint.state import parts_of
 from fastrl.config import A3CConfig, DQNConfig, PPOConfig, TD3Config
-from fastrl.config.run_spec import layer_config
+from fastrl.config.layers import layer_config
 from fastrl.errors import TrainingError, UsageError
 from fastrl.nets.normalizer import Normalizer, TensorNormalizer
 from fastrl.training.loops.online import OffPolicyLoop

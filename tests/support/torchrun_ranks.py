@@ -86,9 +86,9 @@ def be_a_rank(folder):
     observing, update, minibatches = Normalizers.observing, PPO.update, RolloutBuffer.minibatches
     remember, learners = Normalizers.__init__, []
 
-    def record_learner(normalizers, learner):
+    def record_learner(normalizers, learner, eps):
         learners.append(learner)
-        remember(normalizers, learner)
+        remember(normalizers, learner, eps)
 
     def record_rollout(normalizers, rollout):
         assert_on_loopback(family_of(os.getppid()))

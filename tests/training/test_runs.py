@@ -103,7 +103,7 @@ def test_the_ratio_of_updates_to_steps_ignores_the_number_of_envs(train, num_env
 
 
 def test_evaluation_ends_in_an_env_without_a_time_limit(train, monkeypatch, caplog):
-    monkeypatch.setattr("fastrl.training.environments.FALLBACK_EPISODE_LIMIT", 50)
+    monkeypatch.setattr("fastrl.training.evaluator.FALLBACK_EPISODE_LIMIT", 50)
     run = train("a2c", partial(Scripted, None, reward=lambda _: 1), steps=1)
     assert run.summary["eval_return"] == 50
     assert "--max-episode-steps" in caplog.text

@@ -18,8 +18,9 @@ from fastrl.api.training import make_job
 from fastrl.buffers import ReplayBuffer
 from fastrl.cli import main
 from fastrl.config import PPOConfig, run_spec
+from fastrl.config.layers import layer_config
 from fastrl.config.registry import find_algorithm
-from fastrl.config.run_spec import layer_config, read_config_file
+from fastrl.config.run_spec import read_config_file
 from fastrl.config.settings import respelt
 
 TINY = {"steps": 8, "num_envs": 2, "horizon": 4, "hidden": (4,)}
@@ -67,7 +68,8 @@ def test_a_config_object_takes_no_env_option_from_a_preset(preset):
 
 def test_a_stored_run_takes_nothing_from_a_later_preset(train, monkeypatch):
     run = train("a2c", "CartPole-v1", preset="auto", **TINY)
-    monkeypatch.setattr(run_spec, "preset_for", lambda *_: {"env_option": {"new": 1}, "lr": 0.5})
+    tables = {"default": {"env_option": {"new": 1}, "lr": 0.5}}
+    monkeypatch.setattr("fastrl.config.layers.presets_of", lambda _: tables)
     assert fastrl.evaluate(run).mean_return == run.summary["eval_return"]
     assert fastrl.resume(run, steps=16).config.env_option == {}
 

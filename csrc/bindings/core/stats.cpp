@@ -30,11 +30,11 @@ void BindUpdateMoments(py::handle moments, py::handle values, py::handle valid) 
   UpdateMoments({state, state + columns, state + 2 * columns}, matrix, row_is_valid);
 }
 
-EpisodeTracker MakeTracker(int64_t num_envs) {
+EpisodeTracker MakeTracker(int64_t num_envs, bool resets_at_once) {
   if (num_envs < 1 || num_envs > INT32_MAX) {
     throw py::value_error("num_envs is " + std::to_string(num_envs) + "; expected 1 to 2**31 - 1");
   }
-  return EpisodeTracker(num_envs);
+  return EpisodeTracker(num_envs, resets_at_once);
 }
 
 std::span<const int64_t> CheckedEnvIds(py::handle env_ids, size_t num_envs) {
@@ -81,6 +81,14 @@ py::list BindPopFinished(py::handle self) {
   return episodes;
 }
 
+void BindFollowMoments(py::handle moments, double eps, py::handle mean, py::handle scale) {
+  const size_t columns = ArrayArg("mean", mean).Rows().size();
+  double* state = ArrayArg("moments", moments).WithShape({3, columns}).Write<double>();
+  FollowMoments({state, state + columns, state + 2 * columns}, columns, eps,
+                ArrayArg("mean", mean).WithSize(columns).Write<float>(),
+                ArrayArg("scale", scale).WithSize(columns).Write<float>());
+}
+
 }  // namespace
 
 void DefineStats(py::module_& module) {
@@ -88,8 +96,9 @@ void DefineStats(py::module_& module) {
   module.def("first_non_finite", BindFirstNonFinite, "values"_a);
   module.def("first_out_of_range", BindFirstOutOfRange, "values"_a, "low"_a, "high"_a);
   module.def("update_moments", BindUpdateMoments, "moments"_a, "values"_a, "valid"_a = py::none());
+  module.def("follow_moments", BindFollowMoments, "moments"_a, "eps"_a, "mean"_a, "scale"_a);
   py::class_<EpisodeTracker>(module, "EpisodeTracker")
-      .def(py::init(&MakeTracker), "num_envs"_a)
+      .def(py::init(&MakeTracker), "num_envs"_a, "resets_at_once"_a = false)
       .def("__reduce__", RefusePickling)
       .def("record", BindRecord, "reward"_a, "terminated"_a, "truncated"_a, "score"_a = py::none(),
            "game_over"_a = py::none(), "env_ids"_a = py::none())

@@ -9,23 +9,23 @@ from fastrl.config.base import RunConfig
 from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.nets.blocks import init_orthogonal
 from fastrl.nets.critic import Critics
-from fastrl.nets.distributions import Categorical, Gaussian
-from fastrl.nets.heads import GaussianHead, Head
+from fastrl.nets.distributions import Density
+from fastrl.nets.heads import GaussianHead, Head, MixedHead
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import Trunk
 from fastrl.optim import Optimizer
-from fastrl.spec import BoxActions
+from fastrl.spec import BoxActions, DiscreteActions, MixedActions
 
 
 def stochastic_policy(config: RunConfig, setup: Setup, **options: Any) -> Policy:
-    continuous = isinstance(setup.spec.actions, BoxActions)
-    return setup.make_policy(config, "gaussian" if continuous else "categorical", **options)
+    heads = {DiscreteActions: "categorical", BoxActions: "gaussian", MixedActions: "mixed"}
+    return setup.make_policy(config, heads[type(setup.spec.actions)], **options)
 
 
 def start_near_uniform(head: Head, log_std: float) -> None:
     init_orthogonal(head, gain=0.01)
-    if isinstance(head, GaussianHead):
+    if isinstance(head, GaussianHead | MixedHead):
         nn.init.constant_(head.log_std, log_std)
 
 
@@ -65,7 +65,7 @@ class ActorCritic(nn.Module):
         pairs = zip(groups, config.optimizers, strict=True)
         self.optimizers = [Optimizer(group, settings, place) for group, settings in pairs]
 
-    def forward(self, obs: Tensors) -> tuple[Categorical | Gaussian, Tensor]:
+    def forward(self, obs: Tensors) -> tuple[Density, Tensor]:
         """The distribution over actions, and the values [B]."""
         policy, critic = self.policy, self.critic
         prepared = policy.inputs(obs)

@@ -8,7 +8,7 @@ from fastrl.algorithms.common.actor_critic import ActorCritic
 from fastrl.algorithms.common.learner import over_rollouts
 from fastrl.algorithms.common.samples import DeviceRollout
 from fastrl.config.on_policy import OnPolicyConfig
-from fastrl.cuda.placement import Operand
+from fastrl.cuda.placement import Operand, on_host
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.normalizer import Normalizer, RewardScaler, TensorNormalizer
 from fastrl.returns import gae, vtrace
@@ -18,17 +18,18 @@ from fastrl.spec import Observations
 def estimate_advantages(
     steps: Mapping[str, Operand],
     values: Operand,
-    log_ratio: Operand | None = None,
+    next_values: Operand,
     *,
+    log_ratio: Operand | None = None,
     gamma: float,
     lam: float,
 ) -> tuple[Operand, Operand]:
-    """Advantages and value targets [T, N], from a rollout's fields [T, N] and values [T + 1, N].
+    """Advantages and value targets [T, N], from a rollout's fields and values, all [T, N].
 
     They are GAE's or, given `log_ratio`, V-trace's, which allows for an older policy having acted.
-    The row after an episode's end holds its final observation, so time limits bootstrap.
+    `next_values` are of what each step led to, so time limits bootstrap.
     """
-    shared = steps["reward"], values[:-1], values[1:], steps["terminated"], steps["truncated"]
+    shared = steps["reward"], values, next_values, steps["terminated"], steps["truncated"]
     if log_ratio is None:
         return gae(*shared, gamma=gamma, lam=lam, valid=steps["valid"])
     return vtrace(*shared, log_ratio, gamma=gamma, lam=lam, valid=steps["valid"])
@@ -76,10 +77,15 @@ class AdvantageEstimator:
         self._rollout.send()
         values = self._values(last_obs)
         steps["value"][:] = values[:-1]
+        after = self._next_values(values)
+        in_env_units = (
+            each / self._scale + self._mean if config.normalize_value else each
+            for each in (values[:-1], after)
+        )
         steps["advantage"][:], target = estimate_advantages(
             steps | {"reward": self._rewards()},
-            values / self._scale + self._mean if config.normalize_value else values,
-            self._log_ratio() if self._use_vtrace else None,
+            *in_env_units,
+            log_ratio=self._log_ratio() if self._use_vtrace else None,
             gamma=config.gamma,
             lam=config.gae_lambda,
         )
@@ -90,7 +96,7 @@ class AdvantageEstimator:
 
     def explained_variance(self) -> dict[str, float]:
         """How much of the latest targets' variance the critic predicted, where they vary."""
-        samples, valid = self._rollout.samples, self._rollout.source.flat("valid")
+        samples, valid = self._rollout.samples, on_host(self._rollout.source.flat("valid"))
         target, value = (self._place.read(each)[valid] for each in (samples.target, samples.value))
         if len(target) < 2 or (variance := target.var()) == 0:
             return {}
@@ -102,6 +108,15 @@ class AdvantageEstimator:
         last = {key: place.operand(values) for key, values in last_obs.items()}
         values = place.concatenate([run(self._rollout.obs)[0], run(last)[0]])
         return values.reshape(-1, self._config.num_envs)
+
+    def _next_values(self, values: Operand) -> Operand:
+        """[T, N]. A final observation is in the next row, unless its env was reset at once."""
+        if (final := self._rollout.final_obs()) is None:
+            return values[1:]
+        rows, obs = final
+        after = self._place.concatenate([values[1:].reshape(-1)])  # A copy.
+        after[self._place.operand(rows)] = self._critic.run(obs)[0]
+        return after.reshape(values[1:].shape)
 
     def _rewards(self) -> Operand:
         reward = self._scale_reward(self._rollout.by_time["reward"])

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fastrl.buffers import RolloutBuffer
-from fastrl.cuda.placement import Operand, Placement
+from fastrl.cuda.placement import Feed, Operand, Placement, on_host
 from fastrl.engine import Update
-from fastrl.nets.distributions import Categorical, Gaussian
+from fastrl.nets.distributions import Density
 from fastrl.nets.inputs import Tensors
+from fastrl.spec import Array
 
 _STEP_FIELDS = "obs", "action", "reward", "terminated", "truncated", "valid"
 
@@ -50,7 +51,7 @@ class Samples:
         """Over the real transitions."""
         return masked_mean(values, self.valid)
 
-    def log_ratio(self, distribution: Categorical | Gaussian) -> Tensor:
+    def log_ratio(self, distribution: Density) -> Tensor:
         """The log of each action's probability under `distribution` over that when it was taken."""
         change = distribution.log_prob(self.action) - self.extras["log_prob"]
         return torch.where(self.valid, change, 0)
@@ -68,15 +69,16 @@ class DeviceRollout:
 
     def __init__(self, source: RolloutBuffer, place: Placement) -> None:
         self.source = source
-        obs = {key: place.feed(values) for key, values in source.flat("obs").items()}
-        rest = {name: place.feed(source.flat(name)) for name in source.names if name != "obs"}
-        self._feeds = [] if place.is_host else [*obs.values(), *rest.values()]
-        tensors = {name: feed.tensor for name, feed in rest.items()}
+        self._place = place
+        self._feeds: list[Feed] = []
+        obs = {key: self._placed(values) for key, values in source.flat("obs").items()}
+        rest = [name for name in source.names if name not in ("obs", "final_obs")]
+        tensors = {name: self._placed(source.flat(name)) for name in rest}
         rows = source.horizon * source.num_envs
         for name in "value", "advantage", "target":
             tensors[name] = torch.zeros(rows, device=place.device)
         self.samples = Samples(
-            obs={key: feed.tensor for key, feed in obs.items()},
+            obs=obs,
             extras={name: tensors[name] for name in rest if name not in _STEP_FIELDS},
             **{name: tensors[name] for name in ("action", "valid", "value", "advantage", "target")},
         )
@@ -90,6 +92,28 @@ class DeviceRollout:
     def send(self) -> None:
         for feed in self._feeds:
             feed.send()
+
+    def final_obs(self) -> tuple[Array, dict[str, Operand]] | None:
+        """The rows that a time limit ended and that were reset at once, and what each led to.
+
+        Some come twice, so that there are only a few sizes of batch to plan for.
+        """
+        source = self.source
+        if "final_obs" not in source.names:
+            return None
+        (rows,) = on_host(source.flat("truncated") & ~source.flat("terminated")).nonzero()
+        if not len(rows):
+            return None
+        rows = np.resize(rows, max(16, 1 << (len(rows) - 1).bit_length()))
+        stored = source.flat("final_obs").items()
+        return rows, {key: self._place.operand(values[rows]) for key, values in stored}
+
+    def _placed(self, values: Array | Tensor) -> Tensor:
+        if isinstance(values, Tensor):  # A simulator on the GPU writes there itself.
+            return values
+        feed = self._place.feed(values)
+        self._feeds += [] if self._place.is_host else [feed]
+        return feed.tensor
 
 
 class RowSampler:

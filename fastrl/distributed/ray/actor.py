@@ -3,7 +3,7 @@
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
@@ -29,6 +29,12 @@ class RayActor:
     def work(self, *request: Any) -> Any:
         with self._reporting():
             return self._role(*request)
+
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        with self._reporting():
+            envs = getattr(self._role, "envs", None)
+            assert envs, "only the roles that collect are asked"
+            return envs.call(method, arguments)
 
     def close(self) -> None:
         self._closing.close()

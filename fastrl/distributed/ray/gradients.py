@@ -51,6 +51,7 @@ class GradientSampler:
         site = Site(job, closing)
         site.gradient_hook = self._sender = GradientSender()
         self._loop = OnPolicyLoop(job, site)
+        self.envs = site.envs
         learner = cast(A2C, self._loop.learner)
         self._first_env = context.share.start
         self._weights = Weights(_shared_tensors(learner))

@@ -15,6 +15,7 @@ from fastrl.config.on_policy import RolloutConfig
 from fastrl.distributed.ray.actor import Role
 from fastrl.distributed.ray.connection import Connection, connected, require_reachable
 from fastrl.distributed.ray.pool import WorkerPool
+from fastrl.envs.names import bare_id
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
@@ -77,7 +78,9 @@ class _WorkerSpec:
         if self.registered:
             gymnasium.registry[self.registered.id] = self.registered
         policy = Policy(self.spec, self.architecture, self.run.encoder)
-        context = WorkerContext(self.run, index, restarts, policy)
+        context = WorkerContext(
+            closing.enter_context(self.run.with_keeper()), index, restarts, policy
+        )
         policy.allow_recording(context.config.compile)
         torch.set_num_threads(context.config.threads)
         return self.role(context, closing)
@@ -91,7 +94,9 @@ class Launcher:
         self._config = job.config
         require_reachable(self._config.ray_address)
         # The user's code that only the learner calls need not be fit to travel.
-        self._run = replace(job.changed(learner=object), callbacks=(), goal_reward=None)
+        self._run = replace(
+            job.changed(learner=object), callbacks=(), goal_reward=None, layers=None, keeper=None
+        )
         self._closing = closing
 
     @cached_property
@@ -109,7 +114,7 @@ class Launcher:
         return self._launch(role, policy, count, 0) if count else None
 
     def _launch(self, role: RoleType, policy: Policy, count: int, cpus: int) -> WorkerPool:
-        registered = gymnasium.registry.get(self._run.run_spec.env.removeprefix("gym:"))
+        registered = gymnasium.registry.get(bare_id(self._run.run_spec.env))
         worker_spec = _WorkerSpec(role, self._run, policy.spec, policy.architecture, registered)
         pool = WorkerPool(self._connection, worker_spec, count, cpus)
         self._closing.callback(pool.close)

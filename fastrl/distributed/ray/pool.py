@@ -1,5 +1,6 @@
 """A fixed number of Ray actors that take tasks, and are replaced when they die."""
 
+import copy
 import itertools
 import logging
 import pickle
@@ -57,6 +58,7 @@ class WorkerPool:
 
     def __init__(self, connection: Connection, make: MakeRole, count: int, cpus: int) -> None:
         self._replaced = 0
+        self._calls: list[Request] = []  # On the envs so far, which a new worker must catch up on.
         self._connection = connection
         self.ray = ray = connection.ray
         try:
@@ -134,6 +136,24 @@ class WorkerPool:
             if arrival := self._receive():
                 return arrival
 
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """A worker gets to it after the tasks that it has. Only those that run are waited for."""
+        call = method, copy.deepcopy(arguments)
+        self._calls.append(call)
+        asked = [(each, each.actor.call_envs.remote(*call)) for each in self._workers]
+        results = []
+        for reference in (reference for worker, reference in asked if worker.has_started):
+            while not self._connection.wait([reference], 1, _WAKING_SECONDS):
+                self._connection.check()
+            try:
+                results += self.ray.get(reference)
+            except self.ray.exceptions.RayTaskError as error:
+                if not isinstance(error.cause, self.ray.exceptions.RayError):
+                    raise error.cause from None
+            except self.ray.exceptions.RayError:
+                pass  # Its next task finds it dead, and has it replaced.
+        return results
+
     def retire(self, index: int) -> None:
         self._end([worker for worker in self._workers if worker.index == index])
 
@@ -157,6 +177,8 @@ class WorkerPool:
             __version__, paths, self._make, worker.index, worker.restarts
         )
         worker.tasks = deque([_Task(next(self._numbers), -1, start)])
+        for call in self._calls:
+            worker.actor.call_envs.remote(*call)
 
     def _send(self, worker: _Worker, request: Request, tag: int) -> None:
         worker.tasks.append(_Task(next(self._numbers), tag, worker.actor.work.remote(*request)))

@@ -1,6 +1,7 @@
 """What workers do: each runs the usual actor and collector over environments of its own."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from fastrl.collect.weights import Weights, tensors_of
 from fastrl.distributed.ray.launcher import WorkerContext
 from fastrl.distributed.reports import Report, report_of
 from fastrl.envs import Step
+from fastrl.envs.gym.reader import portable_info
 from fastrl.nets.normalizer import discounted_sums
 from fastrl.spec import Array, Observations
-from fastrl.training.environments import Evaluator
+from fastrl.training.evaluator import EvaluationEnvs, Evaluator, evaluation_envs
 from fastrl.training.seed_streams import SeedStream
 from fastrl.training.site import Site
 
@@ -23,11 +25,11 @@ from fastrl.training.site import Site
 class _Sampler:
     def __init__(self, context: WorkerContext, closing: ExitStack) -> None:
         self._context, self._site = context, Site(context.job, closing)
-        self._envs = self._site.envs
+        self.envs = self._site.envs
         self._weights = Weights(tensors_of(context.policy))
 
     def _report(self, steps_before: int) -> Report:
-        return report_of(self._envs, self._envs.steps - steps_before, self._context.share.start)
+        return report_of(self.envs, self.envs.steps - steps_before, self._context.share.start)
 
 
 class RolloutPart(NamedTuple):
@@ -40,15 +42,21 @@ class RolloutPart(NamedTuple):
 class RolloutSampler(_Sampler):
     def __init__(self, context: WorkerContext, closing: ExitStack) -> None:
         super().__init__(context, closing)
-        envs, config = self._envs, context.config
+        envs, config = self.envs, context.config
         actor = self._site.actor_type(context.policy, self._site.rng)
-        self._rollout = empty_rollout(envs.spec, config.horizon, envs.num_envs, actor.extras)
+        self._rollout = empty_rollout(
+            envs.spec,
+            config.horizon,
+            envs.num_envs,
+            actor.extras,
+            with_final_obs=envs.resets_at_once,
+        )
         self._collector = RolloutCollector(envs, actor)
         self._open_sums = np.zeros(envs.num_envs, np.float32)
 
     def __call__(self, weights: Array) -> RolloutPart:
         self._weights.load(weights)
-        rollout, config, steps = self._rollout, self._context.config, self._envs.steps
+        rollout, config, steps = self._rollout, self._context.config, self.envs.steps
         last_obs, open_sums = self._collector.collect(rollout), self._open_sums
         if getattr(config, "normalize_reward", False):
             ended = rollout["terminated"] | rollout["truncated"]
@@ -57,10 +65,13 @@ class RolloutSampler(_Sampler):
 
 
 class TransitionPart(NamedTuple):
-    """Rows in the order of time, then of envs. Each step starts where the one before led."""
+    """Rows in the order of time, then of envs."""
 
-    obs: Observations  # With one more step than `fields`.
-    action: Array  # Likewise, if the next action is learned from.
+    obs: Observations
+    action: Array
+    # What row i led to is in row i + offset of `obs`, and of `action` if that is learned from.
+    # Where each step starts from the one before, no observation need travel twice.
+    offset: int
     fields: dict[str, Any]  # As `ReplayBuffer.add` takes them.
     is_first: bool  # Of this process, so any episodes of its envs before it were cut off.
     report: Report
@@ -79,7 +90,7 @@ class TransitionSampler(_Sampler):
 
     def __call__(self, weights: Array, run_steps: int, earlier_episodes: int) -> TransitionPart:
         """Exploration follows `run_steps`. `earlier_episodes` are all that the learner knows of."""
-        context, envs, limit = self._context, self._envs, self._context.config.worker_episodes
+        context, envs, limit = self._context, self.envs, self._context.config.worker_episodes
         self._weights.load(weights)
         envs.steps = run_steps
         is_first = self._collector is None
@@ -97,13 +108,14 @@ class TransitionSampler(_Sampler):
 
     def _pop_part(self, is_first: bool, report: Report) -> TransitionPart:
         steps, self._added = self._added, []
-        chain = [steps[0]["obs"], *(step["next_obs"] for step in steps)]
+        last = steps if self.envs.resets_at_once else steps[-1:]
+        chain = [step["obs"] for step in steps] + [step["next_obs"] for step in last]
         actions = [step["action"] for step in steps]
-        if after := steps[-1]["next_extras"]:
-            actions.append(after["action"])
+        actions += [step["next_extras"]["action"] for step in last if step["next_extras"]]
         return TransitionPart(
             obs={key: np.concatenate([each[key] for each in chain]) for key in chain[0]},
             action=np.concatenate(actions),
+            offset=len(last) * self.envs.num_envs,
             fields={name: np.concatenate([s[name] for s in steps]) for name in Step._fields[1:]},
             is_first=is_first,
             report=report,
@@ -114,10 +126,14 @@ class EvaluationSampler:
     """The seed comes with the task, so it does not matter which worker plays it."""
 
     def __init__(self, context: WorkerContext, closing: ExitStack) -> None:
-        self._context = context
+        self._context, self._closing = context, closing
+        self._envs: EvaluationEnvs | None = None
         self._weights = Weights(tensors_of(context.policy))
 
     def __call__(self, weights: Array, stream: SeedStream, seed: int, episodes: int) -> Evaluation:
         self._weights.load(weights)
-        job = self._context.job.changed(seed=seed, eval_episodes=episodes)
-        return Evaluator(self._context.policy, job.env, job.config)(stream)
+        policy, job = self._context.policy, self._context.job
+        if self._envs is None:
+            self._envs = evaluation_envs(job, policy.spec, None, self._closing)
+        evaluation = Evaluator(policy, self._envs.for_share(seed, episodes))(stream)
+        return replace(evaluation, infos=list(map(portable_info, evaluation.infos)))

@@ -42,7 +42,8 @@ from fastrl.nets.normalizer import RewardScaler
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
 from fastrl.spec import Array, Observations
-from fastrl.training.environments import Evaluate, open_training_envs
+from fastrl.training.environments import open_training_envs
+from fastrl.training.evaluator import Evaluate, EvaluationEnvs
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.seed_streams import SeedStream, seed_of_process
 from fastrl.training.site import Site
@@ -52,6 +53,8 @@ _TRANSITION_TASKS = 2
 
 
 class WorkerSite(Site):
+    steps_envs = False
+
     def __init__(self, job: Job, closing: ExitStack) -> None:
         super().__init__(job, closing)
         self._launcher = Launcher(job, closing)
@@ -60,7 +63,7 @@ class WorkerSite(Site):
     def envs(self) -> Envs:
         """One that is never stepped. It describes them all, and may know the goal reward."""
         config = replace(self.job.config, collect="sync", env_workers=None, env_threads=1)
-        return self.closing.enter_context(open_training_envs(self.job.env, config, num_envs=1))
+        return self.closing.enter_context(open_training_envs(self.job, config, describing=1))
 
     def start_workers(self, role: RoleType, policy: Policy) -> WorkerPool:
         """Gives those that collect. Any that evaluate start beside them."""
@@ -86,10 +89,10 @@ class WorkerSite(Site):
         pool, step = self.start_workers(TransitionSampler, learner.policy), self.job.first_step
         return TransitionsFromWorkers(pool, learner, step, config, buffer, normalizers.observe)
 
-    def evaluator(self, policy: Policy) -> Evaluate:
+    def evaluator(self, policy: Policy, envs: EvaluationEnvs) -> Evaluate:
         if self._evaluators:
             return EvaluatorOnWorkers(self._evaluators, policy, self.job.config)
-        return super().evaluator(policy)
+        return super().evaluator(policy, envs)
 
 
 class FromWorkers(ReportingCollector[Out, Result]):
@@ -104,6 +107,9 @@ class FromWorkers(ReportingCollector[Out, Result]):
         self._learner = learner
         self._weights = Weights(sent or tensors_of(learner.policy))
         self._lag = self._arrivals = 0
+
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        return self.pool.call_envs(method, arguments)
 
     def close(self) -> None:
         self.pool.close()
@@ -223,8 +229,8 @@ class TransitionsFromWorkers(FromWorkers[TransitionWriter, None]):
         out.add(
             obs=obs,
             action=part.action[:rows],
-            next_obs={key: values[width:] for key, values in part.obs.items()},
-            next_extras={"action": part.action[width:]} if len(part.action) > rows else None,
+            next_obs={key: values[part.offset :] for key, values in part.obs.items()},
+            next_extras={"action": part.action[part.offset :]} if len(part.action) > rows else None,
             env_ids=np.tile(envs, rows // width),
             **part.fields,
         )
@@ -262,4 +268,5 @@ class EvaluatorOnWorkers:
             returns=list(itertools.chain(*(part.returns for part in parts))),
             lengths=list(itertools.chain(*(part.lengths for part in parts))),
             success_rate=successes / sum(len(p.returns) for p in judged) if judged else None,
+            infos=list(itertools.chain(*(part.infos for part in parts))),
         )

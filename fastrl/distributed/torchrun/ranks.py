@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,12 +36,14 @@ from fastrl.runs.machine import usable_cores
 from fastrl.runs.run import Run
 from fastrl.spec import EnvSpec, Observations
 from fastrl.torch_state import drawing_from
+from fastrl.training.environments import settled
 from fastrl.training.loops.base import AnyLoop, prepared
 from fastrl.training.loops.online import OnPolicyLoop
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.seed_streams import seed_of_process
 from fastrl.training.signals import Signals
 from fastrl.training.site import Site
+from fastrl.user_code import pickled, unpickled
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +51,11 @@ logger = logging.getLogger(__name__)
 def on_all_ranks(job: Job, train: Callable[[Job], Run]) -> Run:
     """`train(job)`, which only rank 0 calls. Each rank gets the `Run`."""
     job = replace(job, ranks=collectives.launched_ranks())
+    with job.with_keeper() as job:
+        return _on_all_ranks(settled(job), train)
+
+
+def _on_all_ranks(job: Job, train: Callable[[Job], Run]) -> Run:
     _require_parallel(job, job.ranks)
     collectives.join()
     try:
@@ -85,6 +93,8 @@ def _follow(job: Job) -> Run:
             while (order := from_leader())[0] != "end":
                 if loop and order[0] == "advance":
                     loop.advance()
+                elif loop and order[0] == "call":
+                    loop.collector.call_envs(*unpickled(order[1]))
                 else:
                     closing.close()
                     first_step, stored_spec = order[1]
@@ -179,6 +189,14 @@ class _RankCollector(ReportingCollector[RolloutBuffer, Observations]):
 
     def time_breakdown(self) -> dict[Activity, float]:
         return self._collector.time_breakdown()
+
+    def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        _announce("call", pickled((method, arguments), f"the arguments of {method} cannot be sent"))
+        each = objects_from_each(self._collector.call_envs(method, arguments))
+        return [result for results in each for result in results]
+
+    def restart(self, seed: int) -> None:
+        self._collector.restart(seed)  # Only rank 0 evaluates.
 
     def rest(self) -> None:
         self._collector.rest()

@@ -17,13 +17,13 @@ from fastrl.envs.envpool.settings import (
     useful_threads,
 )
 from fastrl.envs.goals import envpool_goal_reward
-from fastrl.envs.simulator import MASK_INFO_KEYS, SUCCESS_KEYS, GoalReward, Outcome
+from fastrl.envs.simulator import MASK_INFO_KEYS, SUCCESS_KEYS, GoalReward, Info, Outcome, Simulator
 from fastrl.envs.spaces import describe, describe_field, with_mask
 from fastrl.errors import UsageError, unknown_name
 from fastrl.spec import MASK_KEY, SOLE_KEY, Array, DiscreteActions, Observations
 
 
-class PoolSimulator:
+class PoolSimulator(Simulator):
     """A pool, whose state is a list of new arrays, read here by position."""
 
     added_settings: Mapping[str, Any] = MappingProxyType({})
@@ -79,6 +79,7 @@ class PoolSimulator:
                 raise unknown_name("info key", key, self.info_names())
         self._info_at = {key: self._at[f"info.{key}"] for key in info_keys}
         self._whole_info_at: dict[str, int] | None = None
+        self._final_info_at: dict[str, int] = {}
 
     def reset(self) -> Observations:
         # Steps in flight cannot be taken back. With episodic life, a reset would only go on to
@@ -134,7 +135,11 @@ class PoolSimulator:
             state[self._at["info.reward"]] if self._is_atari else None,
             state[self._at["info.terminated"]].astype(bool) if self._is_atari else None,
             self._whole_info_at and {key: state[i] for key, i in self._whole_info_at.items()},
+            self._final_info(state) if self._final_info_at else None,
         )
+
+    def keep_final_info(self) -> None:
+        self._final_info_at = {name: self._at[f"info.{name}"] for name in self.info_names()}
 
     def keep_info(self) -> None:
         self._whole_info_at = {name: self._at[f"info.{name}"] for name in self.info_names()}
@@ -148,6 +153,12 @@ class PoolSimulator:
 
     def close(self) -> None:
         self._pool = None  # Its own `close` frees nothing; dropping it stops the threads.
+
+    def _final_info(self, state: list[Array]) -> dict[int, Info]:
+        return {
+            row: {key: state[at][row].copy() for key, at in self._final_info_at.items()}
+            for row in state[self._done_at].nonzero()[0].tolist()
+        }
 
     def _impose_limit(self, state: list[Array], limit: int) -> None:
         """Jumanji, Highway, PGX and others accept `max_episode_steps` and then run past it."""

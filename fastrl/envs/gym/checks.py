@@ -1,6 +1,6 @@
 """Finds what is doubtful about a Gymnasium environment, and explains what is wrong with one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -23,19 +23,24 @@ def layers_of(env: GymEnv) -> Iterator[GymEnv]:
     yield env
 
 
-def doubts_about(env: GymEnv) -> Iterator[str]:
+def doubts_about_wrappers(wrappers: Iterable[Any]) -> Iterator[str]:
     """Each completes a sentence that begins with the environment's name."""
-    *wrappers, core = layers_of(env)
     for layer in wrappers:
         for statistics, setting in _RUNNING_STATISTICS.items():
             # Not `vars`: once an object's dict has been asked for, its attributes are slower.
-            if hasattr(layer, statistics) and getattr(layer, "update_running_mean", True):
+            is_frozen = not getattr(layer, "update_running_mean", getattr(layer, "training", True))
+            if hasattr(layer, statistics) and not is_frozen:
                 yield (
                     f"is wrapped in {type(layer).__name__}, whose statistics are not stored and "
                     "start anew in every evaluation, so scores will be wrong. Remove the wrapper, "
-                    f"and use {setting} (--{setting.replace('_', '-')})"
-                    + ("." if setting == "normalize_obs" else ", or off-policy reward_scale.")
+                    f"and use {setting} (--{setting.replace('_', '-')})."
                 )
+
+
+def doubts_about(env: GymEnv) -> Iterator[str]:
+    """As `doubts_about_wrappers`."""
+    *wrappers, core = layers_of(env)
+    yield from doubts_about_wrappers(wrappers)
     is_atari = any(base.__module__.startswith("ale_py") for base in type(core).__mro__)
     if is_atari and env.observation_space.shape in ((210, 160), (210, 160, 3), (210, 160, 1)):
         game = str(getattr(core, "_game", "pong")).title().replace("_", "")

@@ -11,9 +11,11 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
+from fastrl.envs.batched.conventions import is_batched
 from fastrl.envs.names import EnvName
+from fastrl.envs.simulator import BatchedEnvError
 from fastrl.errors import UsageError, unknown_name
-from fastrl.user_code import import_function, import_module, pickled, unpickled, user_traceback
+from fastrl.user_code import import_module, pickled, unpickled, user_traceback
 
 GymEnv: TypeAlias = gymnasium.Env[Any, Any]
 Factory: TypeAlias = Callable[[], GymEnv]
@@ -28,11 +30,9 @@ def find_factory(
 ) -> Factory:
     """A function of no arguments, which can be sent to a worker process."""
     if isinstance(source, EnvName):
-        if source.kind == "gym":
-            if source.module:
-                import_module(source.module)
-            return _registered_factory(source.target, options, max_episode_steps, renders)
-        source = import_function(f"{source.module}:{source.target}", "factory")
+        if source.module:
+            import_module(source.module)
+        return _registered_factory(source.target, options, max_episode_steps, renders)
     check_options(source, options)
     if renders:
         options = _with_render_mode(source, options)
@@ -45,7 +45,7 @@ def with_registrations(factory: Factory) -> Factory:
     for env_id, entry in gymnasium.registry.items():
         if not str(entry.entry_point).startswith("gymnasium.envs."):
             with suppress(Exception):  # Few factories need any, so none may be in the way.
-                entries[env_id] = pickled(_portable(entry), env_id)
+                entries[env_id] = pickled(portable_entry(entry), env_id)
     return functools.partial(_make_with_registrations, factory, entries)
 
 
@@ -60,7 +60,7 @@ def _make_with_registrations(factory: Factory, entries: Mapping[str, bytes]) -> 
     return factory()
 
 
-def _portable(entry: EnvSpec) -> EnvSpec:
+def portable_entry(entry: EnvSpec) -> EnvSpec:
     """A worker has another `__main__`, so an entry point there has to travel by value."""
     if isinstance(entry.entry_point, str) and entry.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(entry.entry_point)
@@ -97,17 +97,26 @@ def _registered_factory(
     if renders:
         options = _with_render_mode(creator, options)
     keywords = {"max_episode_steps": max_episode_steps, "disable_env_checker": True, **options}
-    return functools.partial(gymnasium.make, _portable(entry), **keywords)
+    return functools.partial(
+        call_factory, functools.partial(gymnasium.make, portable_entry(entry)), keywords, None
+    )
 
 
 def call_factory(
     factory: Callable[..., GymEnv], options: Mapping[str, Any], max_episode_steps: int | None
 ) -> GymEnv:
     env = factory(**options)
-    if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
+    if is_batched(env):
+        error = BatchedEnvError(
+            f"{type(env).__name__} is a batched env, which cannot be one of several copies, as "
+            "--env-workers and maml need"
+        )
+        error.env = env
+        raise error
+    if not isinstance(env, gymnasium.Env):
         is_old = any(base.__module__ == "gym.core" for base in type(env).__mro__)
         raise UsageError(
-            f"the factory must return one gymnasium.Env, not {type(env).__name__}"
+            f"the factory must return a gymnasium.Env or a batched env, not {type(env).__name__}"
             + ("; it is of the old gym package, which Shimmy can wrap" if is_old else "")
         )
     return TimeLimit(env, max_episode_steps) if max_episode_steps else env
@@ -126,6 +135,16 @@ def takes_option(creator: Any, option: str) -> bool:
     except UsageError:
         return False
     return True
+
+
+def names_option(creator: Any, option: str) -> bool:
+    """Whether it has a keyword of this very name, for which no `partial` has chosen a value."""
+    if isinstance(creator, functools.partial) and option in creator.keywords:
+        return False
+    try:
+        return option in inspect.signature(creator).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def check_options(creator: Any, options: Mapping[str, Any]) -> None:

@@ -11,6 +11,8 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from fastrl.envs.batched.conventions import call_on
+from fastrl.envs.families import family_of_env
 from fastrl.envs.goals import OwnGoalReward
 from fastrl.envs.gym.checks import (
     doubts_about,
@@ -21,8 +23,16 @@ from fastrl.envs.gym.checks import (
 )
 from fastrl.envs.gym.factories import Factory, GymEnv, cannot_start
 from fastrl.envs.gym.own_streams import OwnStreams, mentions_random
-from fastrl.envs.gym.reader import ObservationReader, flat_info, info_number
-from fastrl.envs.simulator import SUCCESS_KEYS, Cautions, GoalReward, Info, Outcome
+from fastrl.envs.gym.reader import ObservationReader, flat_info, info_number, kept_info
+from fastrl.envs.simulator import (
+    SUCCESS_KEYS,
+    BatchedEnvError,
+    Cautions,
+    GoalReward,
+    Info,
+    Outcome,
+    Simulator,
+)
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import GOAL_KEYS, SOLE_KEY, Array, Observations
 from fastrl.user_code import user_traceback
@@ -40,14 +50,12 @@ _SOUND_RESULT: Any = None, 0.0, False, False, {}
 _owners: "weakref.WeakValueDictionary[int, GymGroup]" = weakref.WeakValueDictionary()
 
 
-class GymGroup:
+class GymGroup(Simulator):
     """Like `SyncVectorEnv`, but gathers masks and only the chosen `info`, and says who failed.
 
     `first_env` is the number that messages give to the first environment. Steps that are sent
     are taken in `recv`. Without `is_random`, no time is spent on seeding what they never draw from.
     """
-
-    cores = 1
 
     def __init__(
         self,
@@ -69,7 +77,8 @@ class GymGroup:
         self._first_env = first_env
         self._info_keys = info_keys
         self._info_names: dict[str, Any] = {}
-        self._keeps_info = False
+        self._keeps_info = self._keeps_final_info = False
+        self._early: Outcome | None = None  # A step that had to be taken before a call.
         self._envs: list[GymEnv] = []
         self._readers: list[ObservationReader] = []
         self._has_ended = [False] * len(seeds)
@@ -81,6 +90,8 @@ class GymGroup:
             self._first_obs: Observations | None = self._start(factory, seeds)
         except Exception as error:
             self.close()
+            if isinstance(error, BatchedEnvError):
+                raise
             if isinstance(error, TrainingError):
                 raise UsageError(f"cannot start {name}: {error}") from error
             failure = cannot_start(f"cannot start {name}", error)
@@ -88,10 +99,12 @@ class GymGroup:
         finally:
             self._streams.take_back()
         self.blank_action = np.zeros(self.spec.actions.shape, self.spec.actions.dtype)
+        self.family = family_of_env(self._envs[0], self.spec)
+        self._nest = self.spec.nested_actions if self.spec.action_parts else None
         self.episode_limit = _episode_limit(self._envs[0])
 
     def reset(self) -> Observations:
-        self._sent.clear()
+        self._sent, self._early = [], None
         obs, self._first_obs = self._first_obs, None
         if obs is None:
             self._has_ended = [True] * len(self._envs)
@@ -102,6 +115,9 @@ class GymGroup:
         self._sent.append((actions, envs))
 
     def recv(self) -> Outcome:
+        if early := self._early:
+            self._early = None
+            return early
         sent, self._sent = self._sent, []
         if len(sent) == 1:
             return self.step(*sent[0])
@@ -116,8 +132,8 @@ class GymGroup:
             infos[key] = np.full(count, math.nan)
         rewards = np.zeros(count, _FLOAT32)
         terminated, truncated = np.zeros(count, _BOOL), np.zeros(count, _BOOL)
-        plain_shape = self._plain_shape
-        success = None
+        plain_shape, nest = self._plain_shape, self._nest
+        success = final = None
         whole: list[Info] | None = [] if self._keeps_info else None
         has_ended, readers = self._has_ended, self._readers
         self._steps_to_audit -= 1
@@ -138,7 +154,7 @@ class GymGroup:
                     has_ended[number] = False
                 else:
                     result = _SOUND_RESULT  # In case the environment itself raises.
-                    result = env.step(actions[row])
+                    result = env.step(nest(actions[row]) if nest else actions[row])
                     value, reward, is_terminal, is_cut, info = result
                     rewards[row] = reward if type(reward) is float else _number(reward)
                     if is_terminal or is_cut:
@@ -146,6 +162,9 @@ class GymGroup:
                         terminated[row], truncated[row] = bool(is_terminal), bool(is_cut)
                         success = np.full(count, math.nan) if success is None else success
                         success[row] = _success(info)
+                        if self._keeps_final_info:
+                            final = final or {}
+                            final[row] = kept_info(info)
                     if infos:
                         self._write_info(infos, row, info)
                 if type(value) is _ARRAY and value.shape == plain_shape:
@@ -169,7 +188,31 @@ class GymGroup:
         finally:
             if is_lent:
                 streams.take_back()
-        return Outcome(envs, obs, rewards, terminated, truncated, success, infos, None, None, whole)
+        return Outcome(
+            envs, obs, rewards, terminated, truncated, success, infos, None, None, whole, final
+        )
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        if self._sent and self._sent[0][1] is None:  # A worker would have begun that step.
+            self._early = self.recv()
+        results: list[Any] = []
+        try:
+            if self._is_random:
+                self._streams.lend()
+            for number, env in enumerate(self._envs):
+                self._streams.switch(number)
+                results.append(call_on(env, method, arguments))
+        except UsageError:
+            raise
+        except Exception as error:
+            which = f"env {self._first_env + len(results)} of {self._name}"
+            raise TrainingError(f"{which} failed in {method}:\n{user_traceback(error)}") from error
+        finally:
+            self._streams.take_back()
+        return results
+
+    def keep_final_info(self) -> None:
+        self._keeps_final_info = True
 
     def keep_info(self) -> None:
         self._keeps_info = True

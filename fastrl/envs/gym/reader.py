@@ -1,17 +1,19 @@
 """Reads what one Gymnasium environment returns, in whatever form, into the rows of a batch."""
 
 import math
+import pickle
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from fastrl.envs.gym.factories import GymEnv
-from fastrl.envs.simulator import MASK_INFO_KEYS, Cautions
+from fastrl.envs.simulator import MASK_INFO_KEYS, Cautions, Info
 from fastrl.envs.spaces import describe, field_paths, holds_mask, leaves, with_mask
 from fastrl.errors import TrainingError, UsageError
-from fastrl.spec import MASK_KEY, Array, DiscreteActions, Observations
+from fastrl.spec import MASK_KEY, Array, Observations
 
 _INT64 = np.dtype(np.int64)
 
@@ -40,7 +42,7 @@ class ObservationReader:
 
         self._mask_is_observed = holds_mask(env.observation_space)
         self._mask_info_key = self._mask_method = None
-        if isinstance(self.spec.actions, DiscreteActions):
+        if self.spec.choices:
             self._mask_info_key = next((k for k in MASK_INFO_KEYS if k in first_info), None)
             if env.has_wrapper_attr("action_masks"):
                 self._mask_method = env.get_wrapper_attr("action_masks")
@@ -133,13 +135,11 @@ class ObservationReader:
         elif self._mask_info_key:
             if self._mask_info_key not in info and not ended:
                 raise TrainingError(f"its info lacks {self._mask_info_key!r}, which it had before")
-            mask = info.get(self._mask_info_key, ())
+            mask = info.get(self._mask_info_key, [])
         else:
             assert self._mask_method
             mask = self._mask_method()
-        if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]):  # One for each choice.
-            mask = np.concatenate(mask)
-        return mask
+        return self.spec.joined_mask(mask)
 
 
 def flat_info(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -149,6 +149,24 @@ def flat_info(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flat_info(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def kept_info(info: Mapping[Any, Any]) -> Info:
+    """Flat, and safe from an environment that goes on to change its arrays and lists."""
+    return {
+        key: value.copy() if isinstance(value, np.ndarray | list) else value
+        for key, value in flat_info(info)
+    }
+
+
+def portable_info(info: Mapping[str, Any]) -> Info:
+    """Without the entries that cannot go to another process."""
+    portable = {}
+    for key, value in info.items():
+        with suppress(Exception):
+            pickle.dumps(value)
+            portable[key] = value
+    return portable
 
 
 def info_number(key: str, value: Any) -> float:

@@ -10,13 +10,14 @@ import numpy as np
 
 from fastrl.envs.gym.factories import cannot_start
 from fastrl.envs.gym.group import GymGroup
+from fastrl.envs.gym.reader import portable_info
 from fastrl.envs.gym.shared_rows import SharedRows
 from fastrl.envs.render_worker import RenderWorker
 from fastrl.envs.simulator import Cautions
 from fastrl.errors import TrainingError, UsageError
 from fastrl.processes import exit_with_parent
 from fastrl.spec import Array
-from fastrl.user_code import unpickled
+from fastrl.user_code import pickled, unpickled
 
 
 class Cautioned(NamedTuple):
@@ -30,7 +31,7 @@ def serve(memory: int, calls_line: int, orders_line: int, reports_line: int, par
     """Answers calls and takes steps, until a line closes.
 
     A call is a pickled (method, arguments), and its answer a pickled result or error. An order
-    is the numbers of the envs to step, and its report is empty, or a pickled error or `info`.
+    is the numbers of the envs to step, and its report is empty, or a pickled error or infos.
     Either may come wrapped in `Cautioned`.
     """
     # A scheduler signals all processes of a job, and the trainer needs this one to finish its
@@ -67,7 +68,7 @@ class _Service:
         try:
             return self._packed(getattr(self, method)(*arguments))
         except (UsageError, TrainingError) as error:
-            return pickle.dumps(error)
+            return pickle.dumps(type(error)(str(error)))  # Without any env that it carries.
 
     def step(self, envs: Array) -> bytes:
         try:
@@ -75,8 +76,12 @@ class _Service:
         except (UsageError, TrainingError) as error:
             return pickle.dumps(error)
         self._rows.write(envs, outcome)
+        ends = (outcome.final_info or {}).items()
+        final = {envs.item(row): portable_info(info) for row, info in ends}
         try:
-            return self._packed(outcome.whole_info)
+            return self._packed(
+                (outcome.whole_info, final) if outcome.whole_info or final else None
+            )
         except Exception as error:
             return pickle.dumps(UsageError(f"its info cannot be sent to a callback: {error}"))
 
@@ -99,8 +104,14 @@ class _Service:
         self._has_started = True
         self.goal_reward = self._group.goal_reward()
         self.keep_info = self._group.keep_info
+        self.keep_final_info = self._group.keep_final_info
         self.info_names = self._group.info_names
-        return self._group.spec, self._group.episode_limit, self.goal_reward is not None
+        group = self._group
+        return group.spec, group.episode_limit, group.family, self.goal_reward is not None
+
+    def call(self, method: str, pickled_arguments: bytes) -> bytes:
+        results = self._group.call(method, unpickled(pickled_arguments))
+        return pickled(results, f"what {method} returns cannot be sent to the training process")
 
     def share(self, num_envs: int, info_keys: list[str]) -> None:
         self._rows = SharedRows(self._memory, self._group.spec, num_envs, info_keys)

@@ -22,11 +22,11 @@ import numpy as np
 from fastrl.envs.gym.factories import Factory
 from fastrl.envs.gym.shared_rows import SharedRows, nameless_file
 from fastrl.envs.gym.worker import Cautioned, serve
-from fastrl.envs.simulator import Cautions, GoalReward, Info, Outcome
+from fastrl.envs.simulator import Cautions, GoalReward, Info, Outcome, Simulator
 from fastrl.errors import TrainingError, UsageError
 from fastrl.processes import how_it_ended, start_child
-from fastrl.spec import Array, EnvSpec, Observations
-from fastrl.user_code import pickled
+from fastrl.spec import Array, Observations
+from fastrl.user_code import pickled, unpickled
 
 CLOSING_SECONDS = 2.0  # How long environments get to close before their worker is killed.
 LIVENESS_SECONDS = 0.5
@@ -123,11 +123,8 @@ def stop_workers(workers: Sequence[Worker]) -> None:
             worker.process.wait()
 
 
-class WorkerGroups:
+class WorkerGroups(Simulator):
     """Each worker has a run of consecutive environments. A failure in one stops them all."""
-
-    spec: EnvSpec
-    episode_limit: int | None
 
     def __init__(
         self,
@@ -151,6 +148,8 @@ class WorkerGroups:
         self._edges = [len(seeds) * number // workers for number in range(workers + 1)]
         self._workers: list[Worker] = []
         self._infos: dict[int, Info] = {}  # Of each env's latest step, once they are kept.
+        self._final_infos: dict[int, Info] = {}
+        self._has_stepped_early = False  # Before a call.
         self._calling = threading.Lock()
         self._failure = "the environments' workers have stopped"
         self._stop = weakref.finalize(self, stop_workers, self._workers)
@@ -161,7 +160,7 @@ class WorkerGroups:
                 self._workers.append(Worker(number, range(start, stop), memory, cautions))
                 requests.append((pickled_factory, name, seeds[start:stop], start, info_keys))
             first, *others = self._call("start", requests)
-            self.spec, self.episode_limit, self._has_goal_reward = first
+            self.spec, self.episode_limit, self.family, self._has_goal_reward = first
             if any(spec != self.spec for spec, *_ in others):
                 raise UsageError("the factory must give every environment the same spaces")
             self._rows = SharedRows(memory, self.spec, len(seeds), info_keys)
@@ -175,7 +174,8 @@ class WorkerGroups:
             os.close(memory)
 
     def reset(self) -> Observations:
-        self._finished(sum(len(envs) for worker in self._workers for envs in worker.in_flight))
+        self._finish_all()
+        self._has_stepped_early, self._final_infos = False, {}
         self._call("reset", [()] * len(self._workers))
         return self._rows.read_obs(self._all)
 
@@ -194,11 +194,29 @@ class WorkerGroups:
             raise
 
     def recv(self) -> Outcome:
-        finished = self._finished(self._batch_size)
+        finished = [] if self._has_stepped_early else self._finished(self._batch_size)
+        self._has_stepped_early = False
         together = self._batch_size == len(self._all)
         envs = self._all if together else np.concatenate(finished)
         infos = [self._infos[env] for env in envs.tolist()] if self._infos else None
-        return self._rows.read(envs)._replace(envs=None if together else envs, whole_info=infos)
+        final = None
+        if ends := self._final_infos:
+            final = {row: ends.pop(env) for row, env in enumerate(envs.tolist()) if env in ends}
+        ids = None if together else envs
+        return self._rows.read(envs)._replace(envs=ids, whole_info=infos, final_info=final)
+
+    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        request = (
+            method,
+            pickled(arguments, f"the arguments of {method} cannot be sent to a worker"),
+        )
+        if self._batch_size == len(self._all):
+            self._has_stepped_early |= bool(self._finish_all())
+        answers = self._call("call", [request] * len(self._workers))
+        return [result for answer in answers for result in unpickled(answer)]
+
+    def keep_final_info(self) -> None:
+        self._call("keep_final_info", [()] * len(self._workers))
 
     def keep_info(self) -> None:
         self._call("keep_info", [()] * len(self._workers))
@@ -222,6 +240,9 @@ class WorkerGroups:
     def close(self) -> None:
         self._stop()
 
+    def _finish_all(self) -> list[Array]:
+        return self._finished(sum(len(envs) for each in self._workers for envs in each.in_flight))
+
     def _finished(self, least: int) -> list[Array]:
         """Waits until this many envs have stepped. Gives the envs of each finished order."""
         finished = []
@@ -229,7 +250,8 @@ class WorkerGroups:
             while least > 0:
                 self._require_running()
                 for worker in self._reports.wait():
-                    infos = worker.receive(worker.reports)
+                    infos, final = worker.receive(worker.reports) or (None, {})
+                    self._final_infos |= final
                     finished.append(worker.in_flight.popleft())
                     if infos:
                         self._infos.update(zip(finished[-1].tolist(), infos, strict=True))

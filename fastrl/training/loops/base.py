@@ -1,6 +1,6 @@
 """What every training loop has, and what the trainer asks of one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Generic, Never, TypeAlias, TypeVar
 
@@ -12,19 +12,23 @@ from fastrl.algorithms.common.temporal_difference import Transitions
 from fastrl.buffers import ReplayBuffer, RolloutBuffer
 from fastrl.checkpoint.state import require_resumable
 from fastrl.collect.collector import Collector
+from fastrl.config.off_policy import OffPolicyConfig
+from fastrl.cuda.placement import Operand
 from fastrl.datasets.minari_format import require_writable
 from fastrl.engine import Compiler, StepWrapper, Update
 from fastrl.engine.modes import usual_modes
 from fastrl.envs import NO_ENV, Envs, Episode, env_family
 from fastrl.errors import UsageError
+from fastrl.nets.normalizer import BatchRewardScaler
 from fastrl.nets.policy import Policy
 from fastrl.nets.precision import with_precision
 from fastrl.runs.job import Job
 from fastrl.runs.run import overriding
-from fastrl.saved import Saved
+from fastrl.saved import Saved, SavedKey
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import LOCK, drawing_from, lending_generator, seeded_globally, torch_threads
-from fastrl.training.environments import Evaluate, Evaluator, spec_to_learn
+from fastrl.training.environments import spec_to_learn
+from fastrl.training.evaluator import Evaluate, EvaluationEnvs, Evaluator, evaluation_envs
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.resources import choose_placement, learner_threads
 from fastrl.training.seed_streams import SeedStream
@@ -37,11 +41,15 @@ LearnerData: TypeAlias = RolloutBuffer | Transitions | Examples
 class Loop(Generic[LearnerT]):
     """launch.py makes one for each run. It leaves whatever it opens to `closing`."""
 
-    saved: Saved = ("learner", "_rng", "torch_rngs")
+    saved: Saved = ("learner", "_rng", "torch_rngs", SavedKey("reward_scaler", optional=True))
     learner: LearnerT
     normalizers: Normalizers
     buffer: ReplayBuffer | None = None  # Checkpoints hold it.
     envs: Envs | None = None  # The collector's.
+    evaluation_envs: EvaluationEnvs | None = None
+    # Where evaluation ends the training episodes: the steps in which each env plays a few whole.
+    steps_between_restarts = 0
+    _data: LearnerData | None = None
 
     def __init__(
         self, job: Job, closing: ExitStack, spec: EnvSpec, site: Site | None = None
@@ -49,7 +57,7 @@ class Loop(Generic[LearnerT]):
         run_spec, config = job.run_spec, job.config
         spec = spec_to_learn(spec, job)
         run_spec.algorithm.require_fit(spec, run_spec.env)
-        self.job = job
+        self.job, self._closing = job, closing
         self.spec = spec
         self.collector: Collector[Never, object] = Collector()
         self.env_cores = env_cores = site.envs.cores if site else 0
@@ -72,8 +80,13 @@ class Loop(Generic[LearnerT]):
         if not hasattr(learner_type, "saved"):  # Or it would resume with new weights.
             raise UsageError(f"{learner_type.__name__} must list what checkpoints hold in `saved`")
         compiler, precision = self.compiler, (config.precision, self.place.device.type)
+        self._data, scaler = data, None
+        if isinstance(config, OffPolicyConfig) and config.normalize_reward:
+            assert isinstance(data, Transitions)
+            scaler = self.reward_scaler = BatchRewardScaler(data.reward)
 
         def compile_step(step: Callable[[], None]) -> Update:
+            step = scaler.before(step) if scaler else step
             update = compiler(with_precision(step, *precision), wrapper)
             may_draw = self.job.encoder is not None or not is_shipped
             # A native plan finds the run's generator itself, and a GPU's graph has the GPU's.
@@ -81,7 +94,7 @@ class Loop(Generic[LearnerT]):
                 return lending_generator()(update)
             return update
 
-        is_shipped = _has_shipped_learner(self.job)
+        is_shipped = self.job.has_shipped_learner
         setup = Setup(
             spec=self.spec,
             encoder=self.job.encoder,
@@ -93,7 +106,7 @@ class Loop(Generic[LearnerT]):
         )
         with nullcontext() if is_shipped else lending_generator():
             self.learner = learner_type(config, setup, data)
-        self.normalizers = Normalizers(self.learner)
+        self.normalizers = Normalizers(self.learner, config.normalizer_eps)
 
     @property
     def env_steps(self) -> int:
@@ -112,7 +125,16 @@ class Loop(Generic[LearnerT]):
     def pop_metrics(self) -> dict[str, float]:
         """Means since the last call, under the names that they are logged by."""
         own = {f"train/{name}": value for name, value in self.learner.pop_metrics().items()}
+        if hasattr(self, "reward_scaler"):
+            own["train/reward_scale"] = self.reward_scaler.scale.item()
         return own | self.collector.pop_metrics()
+
+    def latest_data(self) -> tuple[Mapping[str, Operand], Operand] | None:
+        """The observations and rewards that the learner has last been given, [B, ...]."""
+        data = self._data
+        if isinstance(data, RolloutBuffer) and len(data):
+            return data.flat("obs"), data.flat("reward")
+        return (data.obs, data.reward) if isinstance(data, Transitions) else None
 
     def pop_episodes(self) -> list[Episode]:
         return self.collector.pop_episodes()
@@ -123,9 +145,18 @@ class Loop(Generic[LearnerT]):
     def stop_collecting(self) -> None:
         """Training is over. Some simulators allow only so many instances, and evaluation is due."""
 
+    def prepare_evaluation(self) -> None:
+        """Before the run has a folder, so that a mistake in `eval_env` leaves nothing behind."""
+        if self.job.env != NO_ENV:
+            self.evaluation_envs = evaluation_envs(self.job, self.spec, None, self._closing)
+
     def evaluator(self, policy: Policy) -> Evaluate | None:
         """None if there is nothing to evaluate on."""
-        return None if self.job.env == NO_ENV else Evaluator(policy, self.job.env, self.job.config)
+        return Evaluator(policy, self.evaluation_envs) if self.evaluation_envs else None
+
+    def restart_episodes(self, seed: int) -> None:
+        """After an evaluation, if `steps_between_restarts` is not 0."""
+        raise NotImplementedError
 
     @property
     def torch_rngs(self) -> list[str]:
@@ -146,10 +177,6 @@ class Loop(Generic[LearnerT]):
             torch.cuda.set_rng_state(state, gpu)
 
 
-def _has_shipped_learner(job: Job) -> bool:
-    return job.learner_type.__module__.startswith("fastrl.")
-
-
 def _seed_for_user_code(job: Job, stream: SeedStream, closing: ExitStack) -> torch.Generator:
     """Seeds torch's global generator for envs and callbacks, and gives it.
 
@@ -159,7 +186,7 @@ def _seed_for_user_code(job: Job, stream: SeedStream, closing: ExitStack) -> tor
     run_spec = job.run_spec
     seed = stream.seed(run_spec.config.seed, job.first_step)
     has_users_env = run_spec.env != NO_ENV and env_family(run_spec.env) is None
-    has_users_network = job.encoder is not None or not _has_shipped_learner(job)
+    has_users_network = job.encoder is not None or not job.has_shipped_learner
     if not (has_users_env or has_users_network or job.callbacks or job.goal_reward):
         return torch.Generator().manual_seed(seed)
     closing.enter_context(seeded_globally(seed))

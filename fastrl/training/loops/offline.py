@@ -21,7 +21,8 @@ from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.saved import Saved
 from fastrl.spec import Array
-from fastrl.training.environments import demonstrate, open_training_envs
+from fastrl.training.environments import open_training_envs
+from fastrl.training.evaluator import demonstrate
 from fastrl.training.loops.base import Loop
 from fastrl.training.replay import EnvFacts, make_sampler, standardize_by
 
@@ -136,7 +137,7 @@ def _examples(job: Job, config: BCConfig, closing: ExitStack) -> Dataset:
         raise UsageError("bc needs examples: a --dataset, or a run to play in the env as --expert")
     stored = open_checkpoint(RunFolder.existing(config.expert), "last")
     expert = stored.policy(job.encoder if stored.encoder else None)
-    played = demonstrate(expert, job.env, config, config.expert_episodes)
+    played = demonstrate(expert, job.env, config, config.expert_episodes, job.keeper)
     return replace(joined(played), spec=envs.spec)
 
 
@@ -144,5 +145,5 @@ def _one_env(job: Job, closing: ExitStack) -> Envs | None:
     """To ask for its spaces. It takes no step."""
     if job.env == NO_ENV:
         return None
-    config = replace(job.config, num_envs=1, collect="sync")
-    return closing.enter_context(open_training_envs(job.env, config))
+    config = replace(job.config, collect="sync")
+    return closing.enter_context(open_training_envs(job, config, describing=1))

@@ -5,21 +5,22 @@ from typing import Generic
 from fastrl.algorithms.common.learner import OffPolicyLearner, OnPolicyLearner
 from fastrl.buffers.memory import require_memory
 from fastrl.buffers.rollout import RolloutBuffer
-from fastrl.collect.actor import empty_rollout
 from fastrl.collect.collector import Collector, Out, Result, TransitionWriter
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.datasets.loading import read_dataset
+from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
 from fastrl.saved import Saved
 from fastrl.spec import Observations
-from fastrl.training.environments import Evaluate
+from fastrl.training.evaluator import Evaluate, evaluation_envs
 from fastrl.training.loops.base import LearnerT, Loop
 from fastrl.training.replay import make_sampler, standardize_by
 from fastrl.training.site import Site
 
 _LEAST_ROW_BYTES = 16
+_EPISODES_BETWEEN_RESTARTS, _USUAL_EPISODE_LIMIT = 4, 250
 
 
 class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
@@ -27,6 +28,7 @@ class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
 
     saved: Saved = (*Loop.saved, "collector", "envs")
     collector: Collector[Out, Result]
+    _episodes_at_restart = 0
 
     def __init__(self, job: Job, site: Site) -> None:
         self.site = site
@@ -40,8 +42,38 @@ class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
         self.collector.close()
         self.site.envs.close()
 
+    def prepare_evaluation(self) -> None:
+        envs, config = self.site.envs, self.job.config
+        self.evaluation_envs = evaluation_envs(self.job, self.spec, envs, self._closing)
+        if self.evaluation_envs.is_shared and self.site.steps_envs:
+            if config.collect == "async" and config.eval_every != 0:
+                raise UsageError(
+                    f"evaluation shares {envs.name} with training, which an async run cannot "
+                    "pause; give an --eval-env, --eval-every 0, or --collect sync"
+                )
+            length = envs.episode_limit or _USUAL_EPISODE_LIMIT
+            self.steps_between_restarts = _EPISODES_BETWEEN_RESTARTS * length * config.num_envs
+
     def evaluator(self, policy: Policy) -> Evaluate:
-        return self.site.evaluator(policy)
+        assert self.evaluation_envs
+        return self.site.evaluator(policy, self.evaluation_envs)
+
+    def restart_episodes(self, seed: int) -> None:
+        envs = self.site.envs
+        if (
+            envs.episodes - self._episodes_at_restart < envs.num_envs / 2
+            and self.steps < self.job.config.steps
+        ):
+            envs.cautions.warn(
+                "restarts",
+                f"Each evaluation resets {envs.name}, and most training episodes have not ended "
+                "by then. Raise --eval-every, or give an --eval-env.",
+            )
+        self._episodes_at_restart = envs.episodes
+        self.collector.restart(seed)
+        self.normalizers.end_episodes()
+        if self.buffer is not None:
+            self.buffer.end_episodes()
 
 
 class OnPolicyLoop(EnvLoop[OnPolicyLearner, RolloutBuffer, Observations]):
@@ -54,8 +86,14 @@ class OnPolicyLoop(EnvLoop[OnPolicyLearner, RolloutBuffer, Observations]):
         least = config.horizon * config.num_envs * _LEAST_ROW_BYTES
         require_memory(least, f"a rollout of {config.horizon:,} steps")
         super().__init__(job, site)
-        extras = site.actor_type.extras
-        self.rollout = empty_rollout(self.spec, config.horizon, config.num_envs, extras)
+        is_ready = job.has_shipped_learner or getattr(job.learner_type, "reads_final_obs", False)
+        if site.envs.resets_at_once and not is_ready:
+            raise UsageError(
+                f"{site.envs.name} resets at once, so its rollouts have no row for a final "
+                f"observation. {job.learner_type.__name__} must bootstrap time limits from "
+                'rollout["final_obs"], and say so with reads_final_obs = True'
+            )
+        self.rollout = site.empty_rollout(config, self.spec, self.place)
         self.make_learner(self.rollout)
         self.use(site.rollouts(config, self.learner, self.normalizers))
 

@@ -1,0 +1,116 @@
+"""Puts a config together from its defaults, a preset, a file and keywords. Later ones win."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from importlib import resources
+from typing import Any
+
+from fastrl.config.base import OPTION_TABLES, RunConfig
+from fastrl.config.off_policy import OffPolicyConfig
+from fastrl.config.on_policy import RolloutConfig
+from fastrl.config.registry import find_algorithm
+from fastrl.config.run_spec import NO_FILE, ConfigFile
+from fastrl.config.settings import NONE, OTHER_NAMES, respelt, settings_of
+from fastrl.errors import UsageError, unknown_name
+
+AUTO, DEFAULT, FOR_MANY_ENVS = "auto", "default", "many_envs"
+# Whoever sets one of these has the env's own rewards in mind, so no preset rescales them.
+_IN_REWARD_UNITS = {"reward_scale", "min_return", "max_return", "temperature"}
+
+
+def presets_of(algo: str) -> dict[str, dict[str, Any]]:
+    source = resources.files("fastrl.config") / "presets" / f"{algo}.toml"
+    return tomllib.loads(source.read_text("utf-8")) if source.is_file() else {}
+
+
+def preset_for(algo: str, env: str, family: str | None, fallback: str = DEFAULT) -> str:
+    """The first table that is named after the env, where * is any text; or else its family's."""
+    tables, env_id = presets_of(algo), env.removeprefix("gym:").removeprefix("vec:")
+    own = (name for name in tables if fnmatchcase(env_id, name))
+    return next((name for name in (*own, family, fallback) if name in tables), NONE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layers:
+    """What the user gave. It is kept until the env is made, which may show a better preset."""
+
+    algo: str
+    file: ConfigFile = NO_FILE
+    keywords: Mapping[str, Any]
+    preset: str | None = None
+    # Values that take the place of a preset's, where that has the setting.
+    inherited: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def given(self) -> set[str]:
+        return {*self.file.settings, *self.keywords}
+
+    @property
+    def asked_preset(self) -> str:
+        """auto, none, or a table's name."""
+        known = AUTO, NONE, *presets_of(self.algo)
+        asked = str(self.file.preset if self.preset is None else self.preset)
+        if (asked := respelt(asked, known)) not in known:
+            raise unknown_name("preset", asked, known)
+        return NONE if self.file.is_complete else asked
+
+    def choose_preset(self, env: str, family: str | None) -> str:
+        asked = self.asked_preset
+        return preset_for(self.algo, env, family) if asked == AUTO else asked
+
+    def config(self, preset: str, num_envs: int | None = None) -> RunConfig:
+        """`num_envs` counts unless the user gave one."""
+        algorithm, file = find_algorithm(self.algo), self.file
+        algo, declared = algorithm.name, settings_of(algorithm.config)
+        if file.algo not in (None, algo):
+            raise UsageError(
+                f"{file.path} is for {file.algo}, not {algo}; change or remove its algo"
+            )
+        values: dict[str, Any] = {name: {} for name in OPTION_TABLES}
+        shipped = self._shipped(preset) | ({"num_envs": num_envs} if num_envs else {})
+        for layer, source in (shipped, None), (file.settings, file.path), (self.keywords, None):
+            try:
+                for name, given in layer.items():
+                    if name not in declared:
+                        hint = OTHER_NAMES.get(name, "")
+                        raise unknown_name(f"{algo} setting", name, declared, hint)
+                    value = declared[name].convert(given)
+                    values[name] = values[name] | value if name in OPTION_TABLES else value
+            except UsageError as error:
+                raise UsageError(f"{source}: {error}" if source else str(error)) from None
+        for table, unsaved in file.unsaved_options.items():
+            if missing := [name for name in unsaved if name not in values[table]]:
+                raise UsageError(
+                    f"{file.path} could not hold the {table.replace('_', ' ')} "
+                    f"{', '.join(missing)}; give it again with "
+                    f"--{table.replace('_', '-')} or {table}="
+                )
+        shares_envs = issubclass(algorithm.config, RolloutConfig | OffPolicyConfig)
+        if shares_envs and "num_envs" not in self.given:
+            # The preset's number or the default is rounded up to equal shares for the workers.
+            workers = values.get("workers", declared["workers"].default) or 1
+            count = values.get("num_envs", declared["num_envs"].default)
+            values["num_envs"] = math.ceil(count / workers) * workers
+        return algorithm.config(**values)
+
+    def _shipped(self, preset: str) -> dict[str, Any]:
+        table = presets_of(self.algo).get(preset, {})
+        if self.given & _IN_REWARD_UNITS:
+            table.pop("normalize_reward", None)
+        return {name: self.inherited.get(name, value) for name, value in table.items()}
+
+
+def layer_config(
+    algo: str,
+    env: str,
+    *,
+    family: str | None = None,
+    preset: str | None = None,
+    file: ConfigFile = NO_FILE,
+    keywords: Mapping[str, Any],
+) -> RunConfig:
+    layers = Layers(algo=find_algorithm(algo).name, file=file, keywords=keywords, preset=preset)
+    return layers.config(layers.choose_preset(env, family))

@@ -1,0 +1,1 @@
+"""Environments that step a whole batch in one call, on arrays or on tensors."""

@@ -1,0 +1,115 @@
+"""Looks for the usual reasons why a run does not learn, and names the flag that helps."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from fastrl.config.off_policy import OffPolicyConfig
+from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.spec import BoxActions, MixedActions
+from fastrl.training.loops.base import AnyLoop
+
+_ROWS = 4096  # That are looked at, of the latest rollout or batch.
+_HUGE, _TINY = 100.0, 1e-3  # As a root mean square.
+_DIVERGED = 10.0  # Times the largest value that the rewards so far could add up to.
+_COLLAPSED = 0.02  # Of a uniform choice's entropy, or of the first standard deviation.
+_EARLY = 0.5  # Of the run. Later, a policy is meant to grow certain.
+_LEAST_RETURNS = 3
+
+logger = logging.getLogger(__name__)
+
+
+class Hints:
+    """Each is given once by a process. None changes the run."""
+
+    def __init__(self, loop: AnyLoop) -> None:
+        self._loop, self._config = loop, loop.job.config
+        self._given: set[str] = set()
+        self._largest_reward = self._largest_return = 0.0
+        self._returns: list[float] = []
+
+    def look_at(self, metrics: Mapping[str, float]) -> None:
+        """`metrics` are those of the row that is being logged."""
+        if "episode/return" in metrics:
+            self._returns.append(metrics["episode/return"])
+            self._largest_return = max(self._largest_return, abs(metrics["episode/return"]))
+        for topic, hint in *self._about_scales(), *self._about_learning(metrics):
+            if topic not in self._given:
+                self._given.add(topic)
+                logger.warning("Hint: %s", hint)
+
+    def _about_scales(self) -> Iterator[tuple[str, str]]:
+        loop, config = self._loop, self._config
+        if not loop.learner.gradient_steps or (data := loop.latest_data()) is None:
+            return
+        obs, reward = data[0], _sample_of(data[1])
+        reads_raw = not config.normalize_obs and loop.job.encoder is None
+        for key in loop.spec.keys_of("vector") if reads_raw else ():
+            if (size := _sample_of(obs[key]).square().mean(0).sqrt().max().item()) > _HUGE:
+                yield (
+                    "inputs",
+                    (
+                        f"the observation {key!r} has numbers around {size:,.0f}, and a network "
+                        "learns best from numbers near 1. --normalize-obs standardises them."
+                    ),
+                )
+        if not (paid := reward[reward != 0]).numel():
+            return
+        self._largest_reward = max(self._largest_reward, paid.abs().max().item())
+        size = paid.square().mean().sqrt().item()
+        if isinstance(config, OnPolicyConfig | OffPolicyConfig) and not config.normalize_reward:
+            copes_with_huge = isinstance(config, OnPolicyConfig) and config.normalize_value
+            is_dense = paid.numel() > reward.numel() / 10  # A rare bonus may well be large.
+            if (size > _HUGE and is_dense and not copes_with_huge) or self._largest_reward < _TINY:
+                yield (
+                    "rewards",
+                    (
+                        f"rewards are around {size:.2g}, and a critic learns best from numbers "
+                        "near 1. --normalize-reward rescales them."
+                    ),
+                )
+
+    def _about_learning(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        config = self._config
+        if isinstance(config, OffPolicyConfig) and config.gamma < 1 and self._largest_reward:
+            bonus = metrics.get("train/temperature", 0) * abs(metrics.get("train/entropy", 0))
+            scale = config.reward_scale * metrics.get("train/reward_scale", 1)
+            summed = (self._largest_reward + bonus) / (1 - config.gamma)
+            most = max(summed, self._largest_return * scale, 1)
+            if abs(q := metrics.get("train/q", 0)) > _DIVERGED * most:
+                yield (
+                    "values",
+                    (
+                        f"values diverge: Q is {q:,.3g}, and the rewards add up to at most "
+                        f"{most:,.3g}. Lower --lr, or --tau so that the targets move more slowly."
+                    ),
+                )
+        if isinstance(config, OnPolicyConfig) and self._has_collapsed(config, metrics):
+            yield (
+                "entropy",
+                (
+                    f"the policy has stopped exploring by step {self._loop.steps:,}, and its "
+                    f"return, {self._returns[-1]:,.4g}, is no better than at first. If that is "
+                    "poor, raise --entropy-coef, as to 0.01, or lower --lr."
+                ),
+            )
+
+    def _has_collapsed(self, config: OnPolicyConfig, metrics: Mapping[str, float]) -> bool:
+        spec, returns = self._loop.spec, self._returns
+        is_early = self._loop.steps < _EARLY * config.steps and not self._loop.job.first_step
+        if len(returns) < _LEAST_RETURNS or not is_early or config.init_from or spec.masked:
+            return False
+        least = _COLLAPSED * sum(map(math.log, spec.choices.sizes if spec.choices else ()))
+        box = spec.actions.box if isinstance(spec.actions, MixedActions) else spec.actions
+        if isinstance(box, BoxActions):
+            log_std = config.initial_log_std + math.log(_COLLAPSED)
+            least += box.width * (log_std + 0.5 * math.log(2 * math.pi * math.e))
+        has_improved = returns[-1] > returns[0] + 0.1 * abs(returns[0])
+        return metrics.get("train/entropy", math.inf) < least and not has_improved
+
+
+def _sample_of(rows: object) -> torch.Tensor:
+    values = torch.as_tensor(rows)
+    return values[:: math.ceil(len(values) / _ROWS)].double()
