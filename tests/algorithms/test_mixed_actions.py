@@ -55,7 +55,7 @@ def assert_right(policy):
     ("algo", "env", "settings"),
     [
         ("ppo", Trade, {"lr": 0.003, "env_option": {"form": "nested"}}),
-        ("ppo", vector(AutoresetMode.SAME_STEP, Trade), {"lr": 0.003, "horizon": 32}),
+        ("ppo", vector(AutoresetMode.SAME_STEP, Trade), {"lr": 0.003, "minibatch_size": 64}),
         ("a2c", Trade, {"lr": 0.003}),
         ("vpg", Trade, {"lr": 0.02, "horizon": 16}),
         ("trpo", Trade, {"horizon": 64, "max_kl": 0.05}),

@@ -80,7 +80,7 @@ def test_signals_and_neighbours_change_no_weight(cli, interrupt, train, tmp_path
     assert cli("resume", group).splitlines()[:3] == output.splitlines()[-6:-3]
     assert "trained with lr" in cli(*line, "--seeds", 0, "--lr", 0.5, code=2)
     assert "--seeds and --resume" in cli(*line, code=2)
-    assert "group of seeds" in cli("eval", group, code=2)
+    assert "group of seeds" in cli("export", group, "--out", "policy.onnx", code=2)
 
 
 def test_a_script_runs_once_and_a_dead_seed_spares_the_rest(tmp_path):
