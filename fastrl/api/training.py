@@ -172,6 +172,8 @@ def make_job(
     if init_from := settings.get("init_from", file.settings.get("init_from")):
         layers = replace(layers, inherited=network_settings_of(init_from))
     chosen = layers.choose_preset(name, family)
+    if name.startswith("vec:"):  # The id's own preset may not even allow that many.
+        chosen = layers.preset_for_batch(chosen, layers.config(NONE).num_envs)
     layered = layers.config(chosen)
     if eval_env is None or isinstance(eval_env, str):
         eval_env = layered.eval_env and canonical_name(layered.eval_env)

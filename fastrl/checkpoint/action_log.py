@@ -121,6 +121,7 @@ class ActionLog:
             raise DivergedError(
                 f"{self._envs.name} is not deterministic: by step {self._envs.steps:,}, "
                 "the same seed and actions had led somewhere else"
+                + (", or evaluations leave traces in it" if self._envs.has_restarted else "")
             )
 
     def _read(self, rows: int, crc: int) -> Array:

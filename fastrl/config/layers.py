@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
 
-from fastrl.config.base import OPTION_TABLES, RunConfig
+from fastrl.config.base import MANY_ENVS, OPTION_TABLES, RunConfig
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.config.registry import find_algorithm
@@ -60,6 +60,12 @@ class Layers:
     def choose_preset(self, env: str, family: str | None) -> str:
         asked = self.asked_preset
         return preset_for(self.algo, env, family) if asked == AUTO else asked
+
+    def preset_for_batch(self, usual: str, num_envs: int) -> str:
+        has_many = num_envs >= MANY_ENVS and FOR_MANY_ENVS in presets_of(self.algo)
+        return (
+            FOR_MANY_ENVS if has_many and self.asked_preset == AUTO and usual != "atari" else usual
+        )
 
     def config(self, preset: str, num_envs: int | None = None) -> RunConfig:
         """`num_envs` counts unless the user gave one."""

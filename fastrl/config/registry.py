@@ -18,6 +18,7 @@ _UNMIXED: tuple[ActionKind, ...] = "discrete", "multi-discrete", "continuous", "
 _ANY = get_args(ActionKind)
 
 _NEEDS_BOUNDS = ": it stretches tanh over their range, which must be finite in float32"
+_NEEDS_BOUNDS += ", so give the action space bounds"
 
 
 @dataclass(frozen=True)

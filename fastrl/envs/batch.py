@@ -77,6 +77,7 @@ class Envs:
         self.episodes = 0  # Likewise, those that have finished.
         self.blank_action = simulator.blank_action
         self.latest_obs: Observations = {}  # From the last `reset` or `recv`.
+        self.has_restarted = False
         self.watchers: list[Watcher] = []
 
         self._history = None
@@ -121,6 +122,7 @@ class Envs:
 
     def restart(self, seed: int) -> Observations:
         """As `reset`, for a batched env that something else has stepped meanwhile."""
+        self.has_restarted = True
         self.simulator.reseed(seed)
         obs = self.reset()
         for watcher in self.watchers:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import gymnasium
+
 from fastrl.spec import EnvSpec
 
 # A subclass of these packages' envs is one of their kind.
@@ -18,7 +20,18 @@ _BY_OWN_MODULE = {
 
 def family_of_env(env: Any, spec: EnvSpec) -> str | None:
     """`spec` is what its wrappers show, which may no longer suit the family's presets."""
-    own, *bases = (kind.__module__ for kind in type(getattr(env, "unwrapped", env)).__mro__)
+    return _family(
+        spec, *(kind.__module__ for kind in type(getattr(env, "unwrapped", env)).__mro__)
+    )
+
+
+def family_by_description(text: str, spec: EnvSpec) -> str | None:
+    """For an env in another process, whose `str` ends with its id, as in <HopperEnv<Hopper-v5>>."""
+    entry = gymnasium.registry.get(text.rstrip(">").rpartition("<")[2])
+    return _family(spec, str(entry.entry_point)) if entry else None
+
+
+def _family(spec: EnvSpec, own: str, *bases: str) -> str | None:
     found = [name for start, name in _BY_OWN_MODULE.items() if own.startswith(start)]
     for start, name in _BY_ANY_BASE.items():
         found += [name for module in (own, *bases) if module.startswith(start)]

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from fastrl.errors import UsageError
 from fastrl.spec import Array, EnvSpec, Observations
 
@@ -104,6 +106,15 @@ class Simulator:
 
     def close(self) -> None:
         raise NotImplementedError
+
+
+def own_copy(arguments: Any) -> Any:
+    """Of the containers and arrays in a call's arguments, since an env may change what it gets."""
+    if type(arguments) in (list, tuple):
+        return type(arguments)(map(own_copy, arguments))
+    if type(arguments) is dict:
+        return {key: own_copy(value) for key, value in arguments.items()}
+    return arguments.copy() if isinstance(arguments, np.ndarray) else arguments
 
 
 class BatchedEnvError(UsageError):

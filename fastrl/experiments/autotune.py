@@ -17,6 +17,7 @@ from fastrl.launch import open_loop
 from fastrl.runs.job import Job
 from fastrl.runs.machine import usable_cores
 from fastrl.training.environments import settled
+from fastrl.training.loops.online import CannotPauseError
 
 
 class Trial(NamedTuple):
@@ -49,7 +50,12 @@ def _autotune(
 
     modes = [config.collect] if "collect" in fixed else ["sync", "async"]
     for mode in modes:
-        attempt({"collect": mode})
+        try:
+            attempt({"collect": mode})
+        except CannotPauseError:
+            if not trials:
+                raise
+            break
         for name, values in _choices(run_spec).items():
             best = fastest(mode).settings
             for value in values if name in best and name not in fixed else ():
@@ -88,7 +94,7 @@ def _endless(config: RunConfig) -> RunConfig:
     if isinstance(config, OffPolicyConfig):
         size = min(config.buffer_size, config.steps + config.num_envs * config.n_step)
         config = replace(config, learning_starts=0, random_steps=0, buffer_size=size)
-    return replace(config, steps=MAX_STEPS, eval_every=0, target_return=None)
+    return replace(config, steps=MAX_STEPS)
 
 
 def _choices(run_spec: RunSpec) -> dict[str, list[int]]:

@@ -1,15 +1,15 @@
 """Opens a run's training environments, and fits its config to what they turn out to be."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fastrl.buffers.memory import available_memory, require_memory
 from fastrl.checkpoint.files import Checkpoint, open_checkpoint
-from fastrl.config.base import MANY_ENVS, RunConfig
-from fastrl.config.layers import AUTO, FOR_MANY_ENVS, presets_of
+from fastrl.config.base import RunConfig
+from fastrl.config.layers import AUTO
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.envs import NO_ENV, Envs, EnvSource, canonical_name, env_family, make_envs
@@ -20,6 +20,7 @@ from fastrl.errors import UsageError
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec
+from fastrl.torch_state import seeded_globally
 from fastrl.training.resources import env_cores
 from fastrl.training.seed_streams import SeedStream
 
@@ -92,10 +93,8 @@ def _require_fit(job: Job, envs: Envs) -> None:
     elif batching and job.keeper and job.keeper.env is not None:
         num_envs = job.config.num_envs  # It may not be possible to make it a second time.
     preset = layers.choose_preset(job.run_spec.env, envs.family)
-    has_many = batching and (num_envs or job.config.num_envs) >= MANY_ENVS
-    is_open = layers.asked_preset == AUTO and envs.family != "atari"
-    if has_many and is_open and FOR_MANY_ENVS in presets_of(layers.algo):
-        preset = FOR_MANY_ENVS
+    if batching:
+        preset = layers.preset_for_batch(preset, num_envs or job.config.num_envs)
     if (fitted := job.layered(preset, num_envs)).run_spec != job.run_spec:
         raise RefitError(fitted)
 
@@ -107,7 +106,7 @@ def settled(job: Job) -> Job:
         return replace(job, layers=None)
     if layers.asked_preset == AUTO or "num_envs" not in layers.given:
         try:
-            with job.with_keeper() as probed:
+            with job.with_keeper() as probed, seeded_as_for_training(config):
                 # A batched env that is kept for the run must be made at its full size.
                 is_kept = job.keeper is not None and takes_num_envs(job.env)
                 open_training_envs(
@@ -137,6 +136,11 @@ def spec_to_learn(spec: EnvSpec, job: Job) -> EnvSpec:
             )
             stored = source.spec
     return plain if job.encoder is not None or stored == plain else spec
+
+
+def seeded_as_for_training(config: RunConfig) -> AbstractContextManager[None]:
+    """A simulator may draw from torch's generator while it is made, as for its masses."""
+    return seeded_globally(SeedStream.ENVS.seed(config.seed))
 
 
 def is_pool(source: EnvSource) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
@@ -23,7 +23,7 @@ from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec
-from fastrl.training.environments import is_pool, open_envs
+from fastrl.training.environments import is_pool, open_envs, seeded_as_for_training
 from fastrl.training.seed_streams import SeedStream
 
 MAX_EVALUATION_ENVS = 20
@@ -71,7 +71,8 @@ class EvaluationEnvs:
             self._settings["workers"] = 0  # The run may have had them for another environment.
         if like is None:
             count = self._num_envs if takes_num_envs(source) else 1
-            with open_envs(source, config, count, seed=0, **self._settings) as like:
+            seeded = nullcontext() if is_pool(source) else seeded_as_for_training(config)
+            with seeded, open_envs(source, config, count, seed=0, **self._settings) as like:
                 _require_same_spec(spec, like)
         self.episode_limit = like.episode_limit
         if not (like.episode_limit or like.batching):  # A batched simulator cuts them by itself.

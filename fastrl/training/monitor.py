@@ -11,6 +11,7 @@ from fastrl.checkpoint.save import Saver
 from fastrl.collect.evaluation import success_rate
 from fastrl.collect.weights import PolicyCopy
 from fastrl.envs import Episode
+from fastrl.envs.simulator import own_copy
 from fastrl.errors import UsageError
 from fastrl.runs.metrics import MetricsLog
 from fastrl.runs.run import Run, TransitionBatch, overriding
@@ -149,7 +150,7 @@ class Monitor:
 
     def _call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         require_public(method)
-        results = self._loop.collector.call_envs(method, arguments)
+        results = self._loop.collector.call_envs(method, own_copy(arguments))
         self._saver.note_call(method, arguments)
         return results
 

@@ -146,8 +146,9 @@ def _hindsight_reward(envs: Envs | EnvFacts, given: GoalReward | None) -> GoalRe
     reward = given or envs.goal_reward()
     if reward is None:
         raise UsageError(
-            f"her must work out rewards for other goals, and {envs.name} has no compute_reward; "
-            "give a function of (achieved, desired) in --goal-reward module:name or goal_reward="
+            f"her must work out rewards for other goals, and {envs.name} has no compute_reward "
+            "that can be reached; give a function of (achieved, desired) in "
+            "--goal-reward module:name or goal_reward="
         )
     field = envs.spec.fields[GOAL_KEYS[0]]
     rows = math.prod(field.shape) + 1  # So that a sum over the wrong axis shows.

@@ -7,6 +7,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from batched_envs import PAY, IsaacLab, Walker, only_once, vector
 from gymnasium.vector import AutoresetMode
 from inline_ray import run_workers_inline
@@ -15,8 +16,10 @@ from stored_runs import StopAt, assert_same_learner, rows_of, untimed_rows
 import fastrl
 from fastrl import UsageError
 from fastrl.algorithms.a2c import A2C
+from fastrl.api.training import make_job
 from fastrl.config import A2CConfig
 from fastrl.config.registry import ALGORITHMS, Algorithm
+from fastrl.experiments.autotune import autotune
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WALKERS = vector(AutoresetMode.SAME_STEP, Walker)
@@ -133,3 +136,31 @@ def test_the_examples_learn(name, steps, least, tmp_path):
     main = runpy.run_path(EXAMPLES / f"{name}.py")["main"]
     run = main(steps=steps, num_envs=512, out=tmp_path / "run", threads=1, eval_every=0)
     assert run.summary["eval_return"] > least
+
+
+def test_an_ids_own_preset_does_not_stand_in_the_way_of_many_envs():
+    job = make_job("dqn", "vec:CartPole-v1", None, None, None, None, {"num_envs": 65_536})
+    assert job.run_spec.preset == "many_envs"
+
+
+def test_what_a_simulator_draws_while_it_is_made_follows_from_the_seed(train):
+    class Randomized(IsaacLab):
+        def __init__(self):
+            super().__init__()
+            self.pay = torch.rand(3)
+
+    run = train("a2c", Randomized, steps=1)
+    assert fastrl.evaluate(run, env=Randomized).mean_return == run.summary["eval_return"]
+
+
+def test_a_failure_to_close_does_not_hide_the_cause(train):
+    failing = type("Failing", (IsaacLab,), {"step": lambda *_: 1 / 0, "close": lambda _: [][0]})
+    with pytest.raises(fastrl.TrainingError, match="ZeroDivisionError"):
+        train("a2c", failing)
+
+
+def test_autotune_leaves_async_out_for_an_env_that_evaluation_shares():
+    job = make_job("a2c", only_once(IsaacLab), None, None, None, None, {"compile": "off"})
+    trials = []
+    autotune(job, seconds=0.01, fixed=["threads"], report=trials.append)
+    assert [trial.settings["collect"] for trial in trials] == ["sync"]

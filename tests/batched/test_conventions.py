@@ -224,3 +224,35 @@ def test_one_env_whose_factory_has_a_num_envs_of_its_own_is_made_as_before():
     with make_envs(make, num_envs=2, seed=0) as envs:
         assert envs.batching is None
     assert given[-2:] == ["its own"] * 2
+
+
+def test_a_mode_that_is_not_declared_or_not_kept_to_gets_a_warning(caplog):
+    make_envs(Broken(None, dict), num_envs=4, seed=0).close()
+    assert "does not say when it resets" in caplog.text
+    one_ends = {"terminated": np.arange(4) == 0, "obs": np.ones((4, 2))}
+    with make_envs(Broken(AutoresetMode.DISABLED, lambda: one_ends), num_envs=4, seed=0) as envs:
+        transitions(envs, 6)
+    assert caplog.text.count('other rows than those in options["reset_mask"]') == 1
+
+
+def test_lists_in_the_info_may_be_ragged_or_hold_only_the_rows_that_ended():
+    info = {"contacts": [[1] * n for n in range(4)], "final_obs": [np.ones(2)]}
+    change = {"terminated": np.arange(4) == 2, "info": info}
+    with make_envs(Broken(SAME, lambda: change), num_envs=4, seed=0) as envs:
+        assert transitions(envs, 2)[2][1][1] == {"obs": [1, 1]}
+        assert envs.pop_episodes()[0].info == {"contacts": [1, 1]}
+
+
+@pytest.mark.parametrize("library", ["gymnasium", "sb3"])
+def test_envs_in_other_processes_show_their_family_wrappers_and_attributes(library, caplog):
+    makers = [lambda: gymnasium.wrappers.NormalizeObservation(gymnasium.make("MountainCar-v0"))]
+    if library == "sb3":
+        made = pytest.importorskip("stable_baselines3.common.vec_env").SubprocVecEnv(makers, "fork")
+    else:
+        made = gymnasium.vector.AsyncVectorEnv(makers)
+    with make_envs(lambda: made, num_envs=1, seed=0) as envs:
+        assert envs.family == "classic_control"
+        with pytest.raises(UsageError, match="force is no method"):
+            envs.call("force", [5])
+        assert envs.call("force", ()) == [0.001]
+    assert "scores will be wrong" in caplog.text

@@ -1,9 +1,15 @@
 """A tensor simulator on the learner's device, against the same run by way of the host."""
 
+# ruff: noqa: E402
 from functools import partial
 
 import pytest
 import torch
+
+# The other tests here need none of a whole run's dependencies.
+for needed in "fastrl.api.training", "tensorboard":
+    pytest.importorskip(needed)
+
 from batched_envs import IsaacLab, ManiSkill, RslRl
 from learners import weights_of
 from placed_learners import leave_out_inductor

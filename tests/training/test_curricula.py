@@ -150,3 +150,13 @@ def test_past_the_limit_the_last_call_of_each_method_is_kept(monkeypatch):
         calls.add(0, method, [number])
     assert dict(repeated(calls)) == {"a": [5], "b": [4]}
     assert "too many" in calls.why_inexact
+
+
+def test_each_env_and_the_log_have_their_own_arguments(train):
+    class Taking(Walker):
+        def take(self, levels):
+            self.level = levels.pop()
+
+    run = train("a2c", Taking, steps=1, num_envs=2, callbacks=[Calling("take", [1.0, 2.0])])
+    fastrl.resume(run, env=Taking, steps=20, callbacks=[after := Curriculum()])
+    assert after.first == [2, 2]

@@ -192,8 +192,15 @@ class _RankCollector(ReportingCollector[RolloutBuffer, Observations]):
 
     def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         _announce("call", pickled((method, arguments), f"the arguments of {method} cannot be sent"))
-        each = objects_from_each(self._collector.call_envs(method, arguments))
-        return [result for results in each for result in results]
+        try:
+            own: list[Any] | Exception = self._collector.call_envs(method, arguments)
+        except (UsageError, TrainingError) as error:
+            own = error  # For rank 0 to raise, whose callback may catch it.
+        each = objects_from_each(own)
+        errors = [answer for answer in each if isinstance(answer, Exception)]
+        if errors and dist.get_rank() == 0:
+            raise errors[0]
+        return [] if errors else [result for results in each for result in results]
 
     def restart(self, seed: int) -> None:
         self._collector.restart(seed)  # Only rank 0 evaluates.

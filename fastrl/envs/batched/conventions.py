@@ -59,6 +59,7 @@ class Convention:
     resets_at_once = True  # Otherwise the step after an episode's end does it.
     resets_itself = True
     can_reset = True
+    is_assumed = False  # The env does not say when it resets.
     keeps_final_obs = True  # On arrays. Simulators on tensors may all lose it.
     final_obs_place = ""  # Where the convention has the final observation.
 
@@ -83,12 +84,22 @@ class Convention:
             acted = spaces.Box(low.astype(np.float32), high.astype(np.float32))
         return observed if isinstance(observed, Space) else _space_like(obs), acted
 
-    def has(self, method: str) -> bool:
-        return _attribute(self.env, method) is not None
+    def has(self, name: str) -> bool:
+        return _attribute(self.env, name) is not None or self.parts_have(name)
 
     def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """One result, or one for each env where the batch is made of separate envs."""
+        # Asking an env in another process for what it lacks would end that process.
+        if _attribute(self.env, method) is None and self.parts_have(method):
+            return self.call_parts(method, arguments)
         return [call_on(self.env, method, arguments)]
+
+    def parts_have(self, name: str) -> bool:
+        """Whether the batch is made of separate envs, which all have this attribute."""
+        return False
+
+    def call_parts(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
 
 
 class FiveValues(Convention):
@@ -118,6 +129,7 @@ class FiveValues(Convention):
                 'it must say how it resets: set metadata["autoreset_mode"] to one of '
                 "gymnasium.vector.AutoresetMode"
             )
+        self.is_assumed |= self._mode is None
         mode = self._mode = self._mode or AutoresetMode.NEXT_STEP
         self.title = f"a vector env in {mode.name} mode"
         self.resets_at_once = mode is not AutoresetMode.NEXT_STEP
@@ -127,7 +139,8 @@ class FiveValues(Convention):
     def step(self, actions: Any) -> RawStep:
         names = "observations", "rewards", "terminated", "truncated", "info"
         step = RawStep(*_values("step", self.env.step(actions), *names))
-        info = step.info
+        if not isinstance(info := step.info, Mapping | list | tuple):
+            raise TrainingError(f"its step() must return a dict as info, not {type(info).__name__}")
         final_obs = _final_obs(info)
         final_info = info.get("final_info", info) if isinstance(info, Mapping) else info
         return step._replace(final_obs=final_obs, final_info=final_info, first_info=info)
@@ -135,16 +148,15 @@ class FiveValues(Convention):
     def reset_some(self, ended: Any) -> tuple[Any, Any]:
         return _values("reset", self.env.reset(options={"reset_mask": ended}), "obs", "info")
 
-    def has(self, method: str) -> bool:
-        if self._parts is None or super().has(method):
-            return super().has(method)
-        return all(self._parts.call("has_wrapper_attr", method))
+    def parts_have(self, name: str) -> bool:
+        return self._parts is not None and all(self._parts.call("has_wrapper_attr", name))
 
-    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
-        # Asking an AsyncVectorEnv for what its envs lack would end their processes.
-        if self._parts is not None and not super().has(method) and self.has(method):
-            return list(self._parts.call(method, *arguments))
-        return super().call(method, arguments)
+    def call_parts(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        assert self._parts is not None
+        # Gymnasium would read an attribute, and drop the arguments in silence.
+        if arguments and not callable(self._parts.call("get_wrapper_attr", method)[0]):
+            raise _no_method(method)
+        return list(self._parts.call(method, *arguments))
 
 
 class Baselines(Convention):
@@ -174,16 +186,20 @@ class Baselines(Convention):
     def spaces(self, obs: Any) -> tuple[Space[Any], Space[Any]]:
         return self.env.observation_space, self.env.action_space
 
-    def has(self, method: str) -> bool:
-        return super().has(method) or self.env.has_attr(method)
+    def parts_have(self, name: str) -> bool:
+        return self.env.has_attr(name)
 
-    def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
-        if not super().has(method) and self.has(method):
+    def call_parts(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        if callable(self.env.get_attr(method, [0])[0]):
             return list(self.env.env_method(method, *arguments))
-        return super().call(method, arguments)
+        if arguments:
+            raise _no_method(method)
+        return list(self.env.get_attr(method))
 
     def _first_info(self) -> Any:
-        return self.env.unwrapped.reset_infos  # A wrapper's own list stays empty.
+        # A wrapper's own list stays empty.
+        lists = (vars(layer).get("reset_infos") for layer in reversed(layers_of_batch(self.env)))
+        return next(filter(None, lists), {})
 
 
 class FourValues(Convention):
@@ -264,8 +280,12 @@ def call_on(env: Any, method: str, arguments: Sequence[Any]) -> Any:
         raise unknown_name("method of the env", method, known)
     found = getattr(owner, method)
     if arguments and not callable(found):
-        raise UsageError(f"the env's {method} is no method; to change it, give the env one")
+        raise _no_method(method)
     return found(*arguments) if callable(found) else found
+
+
+def _no_method(name: str) -> UsageError:
+    return UsageError(f"the env's {name} is no method; to change it, give the env one")
 
 
 def _attribute(env: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Reads a batch's `info`, be it one dict of columns or a dict for each row."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -64,9 +65,12 @@ class InfoTable:
         if self._by_row is not None:
             return [dict(flat_info(self._by_row[row] or {})).get(key) for row in rows]
         values, mask = map(on_host, self._columns.get(key, (None, None)))
-        if not isinstance(values, np.ndarray | list) or np.shape(values)[:1] != (self._num_envs,):
+        if isinstance(values, list) and len(values) == self._num_envs:
+            taken: Any = [copy.copy(on_host(values[row])) for row in rows]
+        elif isinstance(values, np.ndarray) and values.shape[:1] == (self._num_envs,):
+            taken = values[rows]
+        else:
             return [values.copy()[()] if isinstance(values, np.ndarray) else values] * len(rows)
-        taken = np.asarray(values)[rows]
         if mask is None or (has := np.asarray(mask)[rows]).all():
             return taken
         return [value if is_given else None for value, is_given in zip(taken, has, strict=True)]

@@ -1,5 +1,6 @@
 """Keeps a batched env for as long as a command runs, since a process may be allowed only one."""
 
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
 from fastrl.envs.batched.conventions import layers_of_batch
@@ -26,7 +27,9 @@ class Keeper:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         env, self.env = self.env, None
         if self._owns and hasattr(env, "close"):
-            env.close()
+            # An env that has failed often fails to close too, which must not hide the cause.
+            with suppress(Exception) if error_type else nullcontext():
+                env.close()

@@ -84,11 +84,13 @@ class BatchReader:
         """Of those of these rows' fields that the env has kept."""
         given, final = step.final_obs, {}
         is_by_row = isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)
-        if given is None or (is_by_row and any(given[row] is None for row in rows)):
+        if is_by_row and len(given) == self._num_envs:
+            given = [given[row] for row in rows]
+        if given is None or (is_by_row and any(each is None for each in given)):
             return {}
         for key in self.paths:
             if is_by_row:
-                values = np.stack([self._field(key, given[row]) for row in rows])
+                values = np.stack([self._field(key, each) for each in given])
             else:
                 values = _of_rows(self._field(key, given), rows, self._num_envs)
             final[key] = self._own(key, values, len(rows), "final observation")

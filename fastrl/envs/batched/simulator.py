@@ -20,9 +20,9 @@ from fastrl.envs.batched.conventions import (
 )
 from fastrl.envs.batched.infos import InfoTable, on_host
 from fastrl.envs.batched.reader import BatchReader
-from fastrl.envs.families import family_of_env
+from fastrl.envs.families import family_by_description, family_of_env
 from fastrl.envs.goals import OwnGoalReward
-from fastrl.envs.gym.checks import doubts_about_wrappers
+from fastrl.envs.gym.checks import RUNNING_STATISTICS, doubt_about_statistics, doubts_about_wrappers
 from fastrl.envs.gym.own_streams import OwnStreams
 from fastrl.envs.gym.resets import ResetOptions
 from fastrl.envs.simulator import (
@@ -103,9 +103,8 @@ class BatchedSimulator(Simulator):
         self.spec = self.reader.spec
         self.blank_action = np.zeros(self.spec.actions.shape, self.spec.actions.dtype)
         self.episode_limit = episode_limit_of(env)
-        layers = layers_of_batch(env)
-        self._first_part = next(iter(getattr(layers[-1], "envs", ())), layers[-1])
-        self.family = family_of_env(self._first_part, self.spec)
+        with self.running():
+            self._look_inside()
         self.batching = Batching(
             num_envs=count,
             takes_size=takes_size,
@@ -114,8 +113,25 @@ class BatchedSimulator(Simulator):
             episodes_per_reset=1 if one_by_one else count,
             device=None if self._device is None else str(self._device),
         )
-        for doubt in doubts_about_wrappers([*layers[:-1], *layers_of_batch(self._first_part)[:-1]]):
-            self._cautions.warn(doubt, f"{self._name} {doubt}")
+
+    def _look_inside(self) -> None:
+        """For its family, and what is doubtful about it."""
+        convention, name = self.convention, self._name
+        *wrappers, core = layers_of_batch(self._env)
+        self._first_part = next(iter(getattr(core, "envs", ())), core)
+        self.family = family_of_env(self._first_part, self.spec)
+        doubts = list(doubts_about_wrappers(wrappers + layers_of_batch(self._first_part)[:-1]))
+        if self._first_part is core and convention.parts_have("np_random"):  # In other processes.
+            self.family = family_by_description(convention.call_parts("__str__", ())[0], self.spec)
+            kept = (each for each in RUNNING_STATISTICS if convention.parts_have(each))
+            doubts += (doubt_about_statistics("a normalising wrapper", each) for each in kept)
+        if convention.is_assumed:
+            doubts.append(
+                "does not say when it resets, and is taken to spend the step after an episode on "
+                'that. Set metadata["autoreset_mode"] to one of gymnasium.vector.AutoresetMode.'
+            )
+        for doubt in doubts:
+            self._cautions.warn(doubt, f"{name} {doubt}")
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -262,6 +278,13 @@ class BatchedSimulator(Simulator):
             first_obs = {key: rows.copy() for key, rows in obs.items()}
             for key, rows in first_obs.items():
                 rows[ended] = fresh[key][ended]
+                if key != MASK_KEY and not np.array_equal(rows, fresh[key]):
+                    self._cautions.warn(
+                        "reset mask",
+                        f"The reset of {self._name} changed the observations of other rows than "
+                        'those in options["reset_mask"]. If it resets them too, this run will '
+                        "learn and score wrongly.",
+                    )
             return obs, first_obs
         first_obs = reader.observations(step.obs, step.info, (step.first_info, ended))
         final = reader.final_observations(step, ended)

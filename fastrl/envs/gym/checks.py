@@ -12,7 +12,7 @@ _OLD_API = (
     "That is the old Gym API. In Gymnasium, reset(*, seed=None, options=None) returns "
     "(observation, info), and step returns (observation, reward, terminated, truncated, info)"
 )
-_RUNNING_STATISTICS = {"obs_rms": "normalize_obs", "return_rms": "normalize_reward"}
+RUNNING_STATISTICS = {"obs_rms": "normalize_obs", "return_rms": "normalize_reward"}
 
 
 def layers_of(env: GymEnv) -> Iterator[GymEnv]:
@@ -26,15 +26,20 @@ def layers_of(env: GymEnv) -> Iterator[GymEnv]:
 def doubts_about_wrappers(wrappers: Iterable[Any]) -> Iterator[str]:
     """Each completes a sentence that begins with the environment's name."""
     for layer in wrappers:
-        for statistics, setting in _RUNNING_STATISTICS.items():
+        for statistics in RUNNING_STATISTICS:
             # Not `vars`: once an object's dict has been asked for, its attributes are slower.
             is_frozen = not getattr(layer, "update_running_mean", getattr(layer, "training", True))
             if hasattr(layer, statistics) and not is_frozen:
-                yield (
-                    f"is wrapped in {type(layer).__name__}, whose statistics are not stored and "
-                    "start anew in every evaluation, so scores will be wrong. Remove the wrapper, "
-                    f"and use {setting} (--{setting.replace('_', '-')})."
-                )
+                yield doubt_about_statistics(type(layer).__name__, statistics)
+
+
+def doubt_about_statistics(wrapper: str, statistics: str) -> str:
+    setting = RUNNING_STATISTICS[statistics]
+    return (
+        f"is wrapped in {wrapper}, whose statistics are not stored and start anew in every "
+        f"evaluation, so scores will be wrong. Remove the wrapper, and use {setting} "
+        f"(--{setting.replace('_', '-')})."
+    )
 
 
 def doubts_about(env: GymEnv) -> Iterator[str]:

@@ -32,6 +32,7 @@ from fastrl.envs.simulator import (
     Info,
     Outcome,
     Simulator,
+    own_copy,
 )
 from fastrl.errors import TrainingError, UsageError
 from fastrl.spec import GOAL_KEYS, SOLE_KEY, Array, Observations
@@ -201,7 +202,7 @@ class GymGroup(Simulator):
                 self._streams.lend()
             for number, env in enumerate(self._envs):
                 self._streams.switch(number)
-                results.append(call_on(env, method, arguments))
+                results.append(call_on(env, method, own_copy(arguments)))
         except UsageError:
             raise
         except Exception as error:

@@ -23,6 +23,10 @@ _LEAST_ROW_BYTES = 16
 _EPISODES_BETWEEN_RESTARTS, _USUAL_EPISODE_LIMIT = 4, 250
 
 
+class CannotPauseError(UsageError):
+    """An async run was asked to evaluate on the env that it trains on."""
+
+
 class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
     """Joins a learner and the collector that its site makes."""
 
@@ -47,7 +51,7 @@ class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
         self.evaluation_envs = evaluation_envs(self.job, self.spec, envs, self._closing)
         if self.evaluation_envs.is_shared and self.site.steps_envs:
             if config.collect == "async" and config.eval_every != 0:
-                raise UsageError(
+                raise CannotPauseError(
                     f"evaluation shares {envs.name} with training, which an async run cannot "
                     "pause; give an --eval-env, --eval-every 0, or --collect sync"
                 )
