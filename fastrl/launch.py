@@ -3,7 +3,7 @@
 import os
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from fastrl.algorithms.a2c import A2C
 from fastrl.algorithms.bc import BC
@@ -77,6 +77,7 @@ def open_loop(job: Job) -> Iterator[AnyLoop]:
         try:
             loop = closing.enter_context(prepared(job, _make_evaluated_loop))
         except RefitError as refit:
+            closing.enter_context(refit.job.opened_envs or nullcontext())
             loop = closing.enter_context(prepared(refit.job, _make_evaluated_loop))
         yield loop
 

@@ -9,7 +9,10 @@ from typing import Any
 from fastrl.api.stored import PathLike, algo_and_env
 from fastrl.api.training import as_it_began, make_job, require_same_job, start_or_resume
 from fastrl.config.base import RunConfig
+from fastrl.config.layers import IN_REWARD_UNITS
+from fastrl.config.registry import find_algorithm
 from fastrl.config.run_spec import read_config_file
+from fastrl.config.settings import settings_of
 from fastrl.distributed.torchrun.collectives import launched_ranks
 from fastrl.envs import EnvSource, runs_user_code
 from fastrl.envs.simulator import GoalReward
@@ -111,11 +114,17 @@ def read_sweep(
         raise UsageError(f'{path} must begin with its algo and env, such as algo = "ppo"')
     if env is None and runs_user_code(str(named)):
         raise env_only_in_file(path, str(named), f"--env {named}")
+    searched = set(table) if isinstance(table, dict) else set()
+    may_rescale = (
+        "normalize_reward" in settings_of(find_algorithm(file.algo).config).keys() - searched
+    )
+    if may_rescale and searched & IN_REWARD_UNITS:  # As when one of those is given.
+        fixed.setdefault("normalize_reward", False)
     shared = replace(file, settings=fixed)
     job = make_job(file.algo, named, shared, None, encoder, goal_reward, settings)
-    if (first_trial := RunFolder(out / "trial-0").config).is_file() and isinstance(table, dict):
+    if (first_trial := RunFolder(out / "trial-0").config).is_file():
         began = read_config_file(first_trial)
-        unsearched = {name: value for name, value in began.settings.items() if name not in table}
+        unsearched = {name: value for name, value in began.settings.items() if name not in searched}
         job = as_it_began(job, replace(began, settings=unsearched))
     else:
         job = settled(job)

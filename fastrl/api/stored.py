@@ -67,6 +67,11 @@ def env_and_config(
     return env, layer_config(algo, file.env or "", file=file, keywords=keywords)
 
 
+def require_env_named(file: ConfigFile, group: PathLike, env: EnvSource | None) -> None:
+    """Before a group's runs are played, so that the remedy is for all of them."""
+    algo_and_env(replace(file, env=file.eval_env or file.env), group, "eval", env)
+
+
 def _for_playing(file: ConfigFile, env: EnvSource | None) -> ConfigFile:
     """With the env and options that the run evaluated on, unless `env` is another than that."""
     settings, unsaved = dict(file.settings), dict(file.unsaved_options)
@@ -75,7 +80,12 @@ def _for_playing(file: ConfigFile, env: EnvSource | None) -> ConfigFile:
     if env is not None and not _names_one_env(name, canonical_name(env)):
         return replace(file, settings=settings, unsaved_options=unsaved)
     usual = settings.get("env_option", {})
-    if name != file.env or (file.eval_env and "<lambda>" in name):  # All lambdas have one name.
+    if file.eval_env:
+        if file.eval_env == file.env and usual != own:  # As two lambdas or partials have.
+            logger.warning(
+                f"The run's env and its eval_env are both called {name}, so this one gets the "
+                f"eval_env_option, {own}. For others, give --env-option or env_option=."
+            )
         usual, unsaved = {}, {}
     if not isinstance(usual, dict) or not isinstance(own, dict):
         return file  # Which is refused, with the reason.

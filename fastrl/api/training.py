@@ -131,7 +131,8 @@ def require_same_job(job: Job, folder: RunFolder, file: ConfigFile) -> RunConfig
     for table, unsaved in file.unsaved_options.items():
         options = getattr(run_spec.config, table)
         keywords[table] = {name: options[name] for name in unsaved if name in options}
-    if _may_be_same(file.eval_env, run_spec.config.eval_env or ""):
+    is_now_the_runs = run_spec.config.eval_env == run_spec.env and file.eval_env != file.env
+    if _may_be_same(file.eval_env, run_spec.config.eval_env or "") and not is_now_the_runs:
         keywords["eval_env"] = run_spec.config.eval_env
     before = layer_config(file.algo, run_spec.env, file=file, keywords=keywords)
     require_same_run(folder, before, run_spec.config)
@@ -171,6 +172,9 @@ def make_job(
     layers = Layers(algo=algorithm.name, file=file, keywords=settings, preset=preset)
     if init_from := settings.get("init_from", file.settings.get("init_from")):
         layers = replace(layers, inherited=network_settings_of(init_from))
+    is_tuned = layers.asked_preset != AUTO or preset_for(layers.algo, name, family, NONE) != NONE
+    if encoder is not None and not is_tuned:  # It may need raw inputs, as an embedding does.
+        layers = replace(layers, inherited={"normalize_obs": False, **layers.inherited})
     chosen = layers.choose_preset(name, family)
     if name.startswith("vec:"):  # The id's own preset may not even allow that many.
         chosen = layers.preset_for_batch(chosen, layers.config(NONE).num_envs)
@@ -197,7 +201,7 @@ def make_job(
     return Job(
         run_spec=RunSpec(algorithm, name, layered, encoder_name, reward_name, preset=preset_used),
         env=env,
-        eval_env=None if eval_env is env or eval_env == env else eval_env,
+        eval_env=eval_env,
         encoder=encoder,
         goal_reward=goal_reward,
         callbacks=callbacks,

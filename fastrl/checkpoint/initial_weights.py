@@ -15,6 +15,7 @@ from fastrl.checkpoint.state import Slot, restore_slot, slots_of
 from fastrl.checkpoint.tensor_files import ForeignError
 from fastrl.checkpoint.values import load_optimizer
 from fastrl.config.base import RunConfig
+from fastrl.config.run_spec import read_config_file
 from fastrl.errors import UsageError
 from fastrl.optim import Optimizer, Target
 from fastrl.runs.folder import RunFolder
@@ -56,14 +57,25 @@ def take_weights(learner: Learner, config: RunConfig) -> None:
 
 
 def network_settings_of(init_from: Any) -> dict[str, Any]:
-    """Those that a preset must leave as they are, or the weights would not fit."""
+    """Those that a preset must leave as they are, or the weights would not fit or mean the same."""
     try:
-        architecture = asdict(_open(Path(init_from).expanduser()).architecture)
+        path = Path(init_from).expanduser()
+        stored = _open(path)
+        found = asdict(stored.architecture)
+        has_critic = any("critic" in name for name in stored.state.tensors) or found["head"] == "q"
+        if has_critic and (config := RunFolder(path).config).is_file():
+            found = {"normalize_reward": False, **read_config_file(config).settings, **found}
     except (UsageError, TypeError, ValueError, OSError, RuntimeError):  # Taking them will say why.
         return {}
-    return {
-        name: architecture[name] for name in ("hidden", "activation", "normalize_obs", "dueling")
-    }
+    names = (
+        "hidden",
+        "activation",
+        "dueling",
+        "normalize_obs",
+        "normalize_reward",
+        "normalize_value",
+    )
+    return {name: found[name] for name in names if name in found}
 
 
 def _open(path: Path) -> Checkpoint:

@@ -99,9 +99,11 @@ def evaluate(arguments: list[str]) -> None:
 def _evaluate_group(
     group: "GroupFolder", play: Callable[[Path], "Evaluation"], flags: _EvalFlags
 ) -> None:
+    from fastrl.api.stored import require_env_named
     from fastrl.runs.statistics import estimate
 
-    seeds = group.read()[0]
+    seeds, shared = group.read()
+    require_env_named(shared, group.path, flags.env)
     if flags.render:
         raise UsageError(f"--render shows one run, such as {group.run(seeds[0]).path}")
     stored = [seed for seed in seeds if group.run(seed).checkpoint(flags.checkpoint).is_file()]

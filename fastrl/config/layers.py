@@ -3,6 +3,7 @@
 import math
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib import resources
@@ -18,7 +19,7 @@ from fastrl.errors import UsageError, unknown_name
 
 AUTO, DEFAULT, FOR_MANY_ENVS = "auto", "default", "many_envs"
 # Whoever sets one of these has the env's own rewards in mind, so no preset rescales them.
-_IN_REWARD_UNITS = {"reward_scale", "min_return", "max_return", "temperature"}
+IN_REWARD_UNITS = {"reward_scale", "min_return", "max_return", "temperature"}
 
 
 def presets_of(algo: str) -> dict[str, dict[str, Any]]:
@@ -100,12 +101,33 @@ class Layers:
             workers = values.get("workers", declared["workers"].default) or 1
             count = values.get("num_envs", declared["num_envs"].default)
             values["num_envs"] = math.ceil(count / workers) * workers
-        return algorithm.config(**values)
+        try:
+            return algorithm.config(**values)
+        except UsageError as error:
+            if preset == NONE:
+                raise
+            self.config(NONE, num_envs)  # This raises if the preset has no part in the fault.
+            raise UsageError(
+                f"{error}. Some of these values are from the preset {preset}, which --preset none "
+                "leaves out"
+            ) from None
 
     def _shipped(self, preset: str) -> dict[str, Any]:
         table = presets_of(self.algo).get(preset, {})
-        if self.given & _IN_REWARD_UNITS:
+        if self.given & IN_REWARD_UNITS:
             table.pop("normalize_reward", None)
+        steps = self.keywords.get("steps", self.file.settings.get("steps"))
+        if "learning_starts" in table and steps is not None:
+            declared = settings_of(find_algorithm(self.algo).config)
+            with suppress(UsageError):  # Which is raised in its turn.
+                if (
+                    declared["steps"].convert(steps) <= table["learning_starts"]
+                ):  # Or none would learn.
+                    table["learning_starts"] = declared["learning_starts"].default
+        if "init_from" in self.given and "normalize_obs" in self.inherited:
+            table["normalize_obs"] = (
+                None  # The default preset may have chosen it for those weights.
+            )
         return {name: self.inherited.get(name, value) for name, value in table.items()}
 
 

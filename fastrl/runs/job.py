@@ -12,7 +12,7 @@ from fastrl.config.base import RunConfig
 from fastrl.config.layers import Layers
 from fastrl.config.run_spec import RunSpec
 from fastrl.config.settings import NONE
-from fastrl.envs import EnvSource
+from fastrl.envs import Envs, EnvSource
 from fastrl.envs.batched.keeper import Keeper
 from fastrl.envs.simulator import GoalReward
 from fastrl.nets.encoders import Encoder
@@ -41,6 +41,7 @@ class Job:
     # What the config was put together from, for as long as the env may still call for another.
     layers: Layers | None = None
     keeper: Keeper | None = None  # Of a batched env, in this process and for this command.
+    opened_envs: Envs | None = None  # Those that called for this config, and still suit it.
     keeps_final_info: bool = False  # Whether training episodes come with their `info`.
     stored_spec: EnvSpec | None = None  # Of the policy that is resumed.
     ranks: int = 1  # How many torchrun has started to train it together.

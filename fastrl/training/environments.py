@@ -38,6 +38,8 @@ class RefitError(Exception):
 
 def open_training_envs(job: Job, config: RunConfig | None = None, *, describing: int = 0) -> Envs:
     """By `config`, if that is not the job's. With `describing`, only that many are made."""
+    if job.opened_envs:
+        return job.opened_envs
     source, config, cautions = job.env, config or job.config, Cautions()
     settings: dict[str, Any] = {
         "seed": SeedStream.ENVS.seed(config.seed, job.first_step),
@@ -73,7 +75,11 @@ def open_training_envs(job: Job, config: RunConfig | None = None, *, describing:
     envs.steps = job.first_step
     with ExitStack() as unless_fit:
         unless_fit.enter_context(envs)
-        _require_fit(job, envs)
+        if fitted := _better_fit(job, envs):
+            if not describing and envs.num_envs == fitted.config.num_envs:
+                unless_fit.pop_all()  # A factory that counts its calls is not asked again.
+                fitted = replace(fitted, opened_envs=envs)
+            raise RefitError(fitted)
         if not describing and envs.num_envs != num_envs:
             raise UsageError(
                 f"{envs.name} is a batch of {envs.num_envs:,} envs, and the run needs {num_envs:,} "
@@ -83,10 +89,10 @@ def open_training_envs(job: Job, config: RunConfig | None = None, *, describing:
     return envs
 
 
-def _require_fit(job: Job, envs: Envs) -> None:
+def _better_fit(job: Job, envs: Envs) -> Job | None:
     layers, batching = job.layers, envs.batching
     if layers is None or is_pool(job.env):
-        return
+        return None
     num_envs = None
     if batching and not batching.takes_size:
         num_envs = batching.num_envs * job.ranks * (getattr(job.config, "workers", 0) or 1)
@@ -95,8 +101,8 @@ def _require_fit(job: Job, envs: Envs) -> None:
     preset = layers.choose_preset(job.run_spec.env, envs.family)
     if batching:
         preset = layers.preset_for_batch(preset, num_envs or job.config.num_envs)
-    if (fitted := job.layered(preset, num_envs)).run_spec != job.run_spec:
-        raise RefitError(fitted)
+    fitted = job.layered(preset, num_envs)
+    return fitted if fitted.run_spec != job.run_spec else None
 
 
 def settled(job: Job) -> Job:

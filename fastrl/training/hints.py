@@ -45,15 +45,15 @@ class Hints:
         if not loop.learner.gradient_steps or (data := loop.latest_data()) is None:
             return
         obs, reward = data[0], _sample_of(data[1])
-        reads_raw = not config.normalize_obs and loop.job.encoder is None
-        for key in loop.spec.keys_of("vector") if reads_raw else ():
-            if (size := _sample_of(obs[key]).square().mean(0).sqrt().max().item()) > _HUGE:
+        for key in () if config.normalize_obs else loop.spec.keys_of("vector"):
+            size = _sample_of(obs[key]).square().mean(0).sqrt().max().item()
+            is_index = loop.job.encoder is not None and "float" not in loop.spec.fields[key].dtype
+            if (size > _HUGE or 0 < size < _TINY) and not is_index:
+                anew = ", in a run without init_from" if config.init_from else ""
                 yield (
                     "inputs",
-                    (
-                        f"the observation {key!r} has numbers around {size:,.0f}, and a network "
-                        "learns best from numbers near 1. --normalize-obs standardises them."
-                    ),
+                    f"the observation {key!r} has numbers around {size:.2g}, and a network learns "
+                    f"best from numbers near 1. --normalize-obs standardises them{anew}.",
                 )
         if not (paid := reward[reward != 0]).numel():
             return
@@ -63,11 +63,15 @@ class Hints:
             copes_with_huge = isinstance(config, OnPolicyConfig) and config.normalize_value
             is_dense = paid.numel() > reward.numel() / 10  # A rare bonus may well be large.
             if (size > _HUGE and is_dense and not copes_with_huge) or self._largest_reward < _TINY:
+                is_in_units = isinstance(config, OffPolicyConfig) and (
+                    (config.min_return, config.max_return, config.reward_scale) != (None, None, 1)
+                )
+                flag = "--reward-scale" if is_in_units else "--normalize-reward"
                 yield (
                     "rewards",
                     (
                         f"rewards are around {size:.2g}, and a critic learns best from numbers "
-                        "near 1. --normalize-reward rescales them."
+                        f"near 1. {flag} rescales them."
                     ),
                 )
 

@@ -1,5 +1,6 @@
 """Which preset an env gets, that the default copes with any units, and the hints."""
 
+import copy
 import json
 import tomllib
 from functools import partial
@@ -15,6 +16,7 @@ from toy_envs import Counter
 
 import fastrl
 from fastrl import UsageError
+from fastrl.api.experiments import read_sweep
 from fastrl.cli import main
 from fastrl.config.layers import layer_config, presets_of
 from fastrl.nets.normalizer import BatchRewardScaler, Normalizer
@@ -113,9 +115,10 @@ def test_a_group_stores_the_preset_that_its_env_calls_for(tmp_path):
         assert (summary["preset"], summary["steps"] >= steps) == ("classic_control", True)
 
 
-def test_an_env_of_no_family_is_made_no_more_often_than_before(train):
+@pytest.mark.parametrize("env", [Counter, grid])
+def test_finding_the_preset_makes_no_more_envs(train, env):
     made = []
-    train("a2c", lambda: made.append(1) or Counter(), preset="auto", steps=1, num_envs=3)
+    train("ppo", lambda: made.append(1) or env(), preset="auto", steps=1, num_envs=3, horizon=2)
     assert len(made) == 3 + 1
 
 
@@ -142,7 +145,30 @@ def test_the_line_that_began_a_run_continues_it_whatever_the_presets_are_now(
 def test_first_weights_keep_their_network_under_a_preset(train):
     old = train("ppo", Counter, steps=1, horizon=4)
     new = train("ppo", Counter, steps=1, horizon=4, preset="auto", init_from=old)
-    assert (new.config.normalize_obs, new.config.normalize_reward) == (False, True)
+    assert (new.config.normalize_obs, new.config.normalize_reward) == (False, False)
+    standardised = train("ppo", Counter, steps=1, horizon=4, preset="auto")
+    assert train("ppo", Counter, steps=1, horizon=4, init_from=standardised).config.normalize_obs
+
+
+def test_an_encoder_gets_raw_inputs_unless_that_is_asked_for(train):
+    run = partial(train, "a2c", Counter, steps=1, encoder=torch.nn.Linear(1, 2))
+    assert not run(preset="auto").config.normalize_obs
+    assert run(preset="default").config.normalize_obs
+
+
+def test_a_preset_gives_way_to_a_short_run_and_is_named_in_a_clash():
+    short, long = (
+        layer_config("sac", "", preset="box2d", keywords={"steps": n}) for n in ("5e3", 1e5)
+    )
+    assert (short.learning_starts, long.learning_starts) == (1000, 10_000)
+    with pytest.raises(UsageError, match="from the preset default, which --preset none"):
+        layer_config("dqn", "", keywords={"num_envs": 64, "buffer_size": 100})
+
+
+def test_a_sweep_over_the_rewards_scale_keeps_their_units(tmp_path):
+    (file := tmp_path / "s.toml").write_text('algo = "dqn"\n[space]\nreward_scale = [0.1, 1.0]')
+    job, _ = read_sweep(file, tmp_path / "out", Counter, None, None, {})
+    assert (job.run_spec.preset, job.config.normalize_reward) == ("default", False)
 
 
 def test_settings_in_the_rewards_units_keep_those():
@@ -169,8 +195,6 @@ def test_batches_are_divided_by_the_root_mean_square_of_what_was_paid():
 
 
 def test_a_copy_of_a_normalizer_has_statistics_of_its_own():
-    import copy
-
     original = Normalizer(1)
     original.update(np.float32([[1], [3]]))
     twin = copy.deepcopy(original)
@@ -182,7 +206,8 @@ def test_a_copy_of_a_normalizer_has_statistics_of_its_own():
     ("algo", "env", "settings", "flag"),
     [
         ("ppo", partial(Aim, unit=1e3), {}, "--normalize-obs"),
-        ("dqn", partial(Aim, unit=1e3), {}, "--normalize-obs"),
+        ("dqn", partial(Aim, unit=1e-7), {}, "--normalize-obs"),
+        ("dqn", partial(Aim, pay=1e4), {"max_return": 1e5}, "--reward-scale"),
         ("a2c", partial(Aim, pay=1e4), {}, "--normalize-reward"),
         ("dqn", partial(Aim, pay=1e-6), {}, "--normalize-reward"),
         (

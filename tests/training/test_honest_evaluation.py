@@ -151,3 +151,15 @@ def test_the_command_line_selects_on_an_eval_env_and_evaluates_a_group(tmp_path,
     assert main(list(map(str, line))) == 2
     assert "--eval-env py:toy_envs:make_counter" in capsys.readouterr().err
     assert "return 10.0" in run(*line, "--eval-env", "py:toy_envs:make_counter")
+
+
+def test_an_eval_env_of_the_runs_own_name_gets_none_of_its_options(train, caplog):
+    run = train("a2c", Counter, steps=1, env_option={"length": 2}, eval_env=Counter)
+    assert run.summary["eval_return"] == fastrl.evaluate(run, env=Counter).mean_return == 6
+    assert "are both called" in caplog.text
+
+
+def test_resuming_cannot_put_the_training_env_in_the_place_of_the_eval_env(train):
+    run = train("a2c", Counter, steps=1, eval_env=longer)
+    with pytest.raises(UsageError, match="was trained with eval_env"):
+        fastrl.resume(run, env=Counter, eval_env=Counter, steps=80)
