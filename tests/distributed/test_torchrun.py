@@ -53,6 +53,12 @@ def test_ranks_that_choose_different_devices_share_the_cpu_or_say_so(folder):
         assert "rank 1 has device cuda, but rank 0 learns on the CPU" in refusal
 
 
+def test_a_curriculum_reaches_every_rank_and_outlives_a_mistake(folder):
+    levels, errors = zip(*pickle.loads((folder / "0.levels").read_bytes()), strict=True)
+    assert levels == ([1] * 4, [2] * 4)
+    assert "unknown method of the env 'nothing'" in errors[0]
+
+
 def test_only_rank_0_writes(folder):
     assert (folder / "0" / "run" / "summary.json").is_file()
     assert not any((folder / "1").iterdir())

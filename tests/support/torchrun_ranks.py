@@ -73,6 +73,28 @@ def choose_differently(rank):
     return steps, None
 
 
+def follow_a_curriculum():
+    """Gives the levels of all ranks' batched envs, and what a call of no method raised."""
+    from batched_envs import Walker, vector
+    from gymnasium.vector import AutoresetMode
+
+    import fastrl
+
+    seen = []
+
+    class Curriculum(fastrl.Callback):
+        def on_update(self, run):
+            try:
+                run.call_envs("nothing")
+            except fastrl.UsageError as error:
+                seen.append((run.call_envs("raise_level", 1), str(error)))
+
+    with tempfile.TemporaryDirectory() as folder:
+        env, settings = vector(AutoresetMode.SAME_STEP, Walker), SETTINGS | {"steps": 72}
+        fastrl.train("ppo", env, out=folder, callbacks=[Curriculum()], **settings)
+    return seen
+
+
 def be_a_rank(folder):
     from learners import weights_of
     from ray_nodes import assert_on_loopback, family_of
@@ -118,6 +140,7 @@ def be_a_rank(folder):
     ends = [(run.steps, run.gradient_steps, weights_of(run.policy).tolist()) for run in runs]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps((updates, unbroken, ends)))
     (folder / f"{rank}.devices").write_bytes(pickle.dumps(choose_differently(rank)))
+    (folder / f"{rank}.levels").write_bytes(pickle.dumps(follow_a_curriculum()))
 
 
 if __name__ == "__main__":

@@ -77,14 +77,13 @@ class AdvantageEstimator:
         self._rollout.send()
         values = self._values(last_obs)
         steps["value"][:] = values[:-1]
-        after = self._next_values(values)
-        in_env_units = (
-            each / self._scale + self._mean if config.normalize_value else each
-            for each in (values[:-1], after)
-        )
+        before, after = values[:-1], self._next_values(values)
+        if config.normalize_value:
+            before, after = (each / self._scale + self._mean for each in (before, after))
         steps["advantage"][:], target = estimate_advantages(
             steps | {"reward": self._rewards()},
-            *in_env_units,
+            before,
+            after,
             log_ratio=self._log_ratio() if self._use_vtrace else None,
             gamma=config.gamma,
             lam=config.gae_lambda,

@@ -69,7 +69,7 @@ class DeviceRollout:
 
     def __init__(self, source: RolloutBuffer, place: Placement) -> None:
         self.source = source
-        self._place = place
+        self._place, self._has_final_obs = place, "final_obs" in source.names
         self._feeds: list[Feed] = []
         obs = {key: self._placed(values) for key, values in source.flat("obs").items()}
         rest = [name for name in source.names if name not in ("obs", "final_obs")]
@@ -99,7 +99,7 @@ class DeviceRollout:
         Some come twice, so that there are only a few sizes of batch to plan for.
         """
         source = self.source
-        if "final_obs" not in source.names:
+        if not self._has_final_obs:
             return None
         (rows,) = on_host(source.flat("truncated") & ~source.flat("terminated")).nonzero()
         if not len(rows):
