@@ -13,6 +13,7 @@ pybind11_add_module(_replay NO_EXTRAS
   csrc/replay/pages.cpp
   csrc/replay/power.cpp
   csrc/replay/priorities.cpp
+  csrc/replay/sequence_gather.cpp
   csrc/replay/sum_tree.cpp
   csrc/replay/transition_ring.cpp
   csrc/replay/window_gather.cpp

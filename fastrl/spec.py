@@ -1,14 +1,14 @@
 """Plain descriptions of what an environment shows and accepts, free of Gymnasium and torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastrl.errors import UsageError
+from fastrl.errors import UsageError, unknown_name
 
 Array: TypeAlias = NDArray[Any]
 
@@ -17,6 +17,8 @@ Observations: TypeAlias = dict[str, Array]
 SOLE_KEY = "obs"  # Holds the observation of an environment that does not give dicts.
 MASK_KEY = "action_mask"  # bool [N, sum(sizes)]; there exactly when the actions are masked.
 GOAL_KEYS = "achieved_goal", "desired_goal"
+# What MuJoCo Playground, Isaac Lab and rsl_rl call the observations that only a simulator has.
+PRIVILEGED_KEYS = "privileged_state", "privileged", "critic"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,6 +232,28 @@ class EnvSpec:
 
     def keys_of(self, kind: str) -> list[str]:
         return [key for key, field in self.fields.items() if field.kind == kind]
+
+    def keys_named(self, names: Iterable[str] | None, setting: str) -> tuple[str, ...]:
+        """In the fields' order. A name may be that of a nested dict, and None means all."""
+        if names is None:
+            return tuple(self.fields)
+        named: set[str] = set()
+        for name in names:
+            within = {key for key in self.fields if f"{key}.".startswith(f"{name}.")}
+            if not within and not (name == MASK_KEY and self.masked):
+                raise unknown_name(f"observation key in {setting}", name, self.fields)
+            named |= within
+        if not named:
+            raise UsageError(f"{setting} must name a key beside the mask")
+        return tuple(key for key in self.fields if key in named)
+
+    def unprivileged_keys(self) -> tuple[str, ...] | None:
+        """Those that a deployed policy would have, if they are some but not all."""
+        keys = tuple(key for key in self.fields if key.partition(".")[0] not in PRIVILEGED_KEYS)
+        return keys if 0 < len(keys) < len(self.fields) else None
+
+    def with_only(self, keys: Collection[str | None]) -> Self:
+        return replace(self, fields={key: x for key, x in self.fields.items() if key in keys})
 
     def with_stacks_as_vectors(self) -> Self:
         """For a policy that takes the environment's own stacks of images as plain numbers."""

@@ -32,8 +32,9 @@ void RequireFiniteRewards(const Steps& steps) {
 Buffer::Buffer(const BufferConfig& config)
     : drops_reset_rows_(Checked(config).drops_reset_rows),
       memory_limit_(config.memory_limit),
-      ring_(config.layout, config.capacity, config.num_envs, config.n_step),
+      ring_(config.layout, config.capacity, config.num_envs, config.n_step, config.start_every),
       gather_(config.gamma),
+      sequence_gather_(config.gamma),
       random_(config.seed),
       just_ended_(config.num_envs) {
   if (config.priorities) priorities_.emplace(*config.priorities, config.capacity);
@@ -94,25 +95,24 @@ void Buffer::EndEpisodes(std::span<const int64_t> envs) {
 }
 
 RelabelledSteps Buffer::Sample(const Samples& out, float beta) {
-  if (size() == 0) Refuse("cannot sample: the buffer is empty");
-  if (num_drawable() == 0) {
-    Refuse("cannot sample: none of the ", size(),
-           " transitions has a complete window of n_step=", ring_.n_step(),
-           " yet; wait until num_drawable is positive");
-  }
+  RequireDrawable();
   RelabelledSteps relabelled;
   drawn_.resize(out.batch_size);
   for (size_t batch = 0; batch < out.batches; ++batch) {
     const size_t first_row = batch * out.batch_size;
-    if (priorities_) {
-      priorities_->Draw(random_, beta, drawn_, out.weight + first_row);
-    } else {
-      DrawUniformly(out.weight + first_row);
-    }
+    Draw(beta, out.weight + first_row);
     gather_.Gather(ring_, drawn_, out, first_row);
     if (hindsight_) hindsight_->Relabel(ring_, random_, drawn_, out, first_row, relabelled);
   }
   return relabelled;
+}
+
+void Buffer::SampleSequences(const Sequences& out, float beta) {
+  RequireDrawable();
+  drawn_.resize(out.steps.batches);
+  weights_.resize(out.steps.batches);
+  Draw(beta, weights_.data());
+  sequence_gather_.Gather(ring_, drawn_, weights_, out);
 }
 
 void Buffer::UpdatePriorities(std::span<const int64_t> ids, std::span<const double> priorities) {
@@ -173,12 +173,30 @@ void Buffer::AdmitChanges() {
   ring_.ForgetChanges();
 }
 
+void Buffer::RequireDrawable() const {
+  if (size() == 0) Refuse("cannot sample: the buffer is empty");
+  if (num_drawable() == 0) {
+    Refuse("cannot sample: none of the ", size(),
+           " transitions has a complete window of n_step=", ring_.n_step(),
+           " yet; wait until num_drawable is positive");
+  }
+}
+
+void Buffer::Draw(float beta, float* weights) {
+  if (priorities_) {
+    priorities_->Draw(random_, beta, drawn_, weights);
+  } else {
+    DrawUniformly(weights);
+  }
+}
+
 void Buffer::DrawUniformly(float* weights) {
   for (Slot& slot : drawn_) slot = random_.Below(ring_.size());
-  // Pending rows are rare, so redrawing them is cheaper than keeping a list of the others.
+  // Redrawing is cheaper than keeping a list of the drawable rows: pending ones are rare, and
+  // fewer lie between two starts than a sequence goes on to copy.
   if (num_drawable() < size()) {
     for (Slot& slot : drawn_) {
-      while (ring_.row(slot).pending) slot = random_.Below(ring_.size());
+      while (!ring_.row(slot).is_drawable()) slot = random_.Below(ring_.size());
     }
   }
   std::fill_n(weights, drawn_.size(), 1.0f);

@@ -11,6 +11,7 @@
 #include "replay/mirror.h"
 #include "replay/priorities.h"
 #include "replay/random.h"
+#include "replay/sequence_gather.h"
 #include "replay/stream.h"
 #include "replay/transition_ring.h"
 #include "replay/window_gather.h"
@@ -28,7 +29,8 @@ struct BufferConfig {
   size_t memory_limit;  // In bytes.
   std::optional<PriorityConfig> priorities;
   std::optional<HindsightConfig> hindsight;
-  bool mirrored = false;  // A device keeps a copy, draws the samples and owns the priorities.
+  bool mirrored = false;     // A device keeps a copy, draws the samples and owns the priorities.
+  uint32_t start_every = 1;  // See TransitionRing.
 };
 
 // A replay buffer: uniform or prioritized, with or without hindsight goals.
@@ -53,6 +55,9 @@ class Buffer {
   // The batches are those that as many calls for one batch would give.
   RelabelledSteps Sample(const Samples& out, float beta);
 
+  // Each sequence begins with a transition that Sample could have drawn.
+  void SampleSequences(const Sequences& out, float beta);
+
   // Starts the random stream again, as construction with this seed does.
   void Reseed(uint64_t seed) { random_ = Random(seed); }
 
@@ -74,18 +79,22 @@ class Buffer {
 
   void RequireKnownEnvs(std::span<const int64_t> envs) const;
   void AdmitChanges();
+  void RequireDrawable() const;
+  void Draw(float beta, float* weights);  // Into drawn_.
   void DrawUniformly(float* weights);
 
   bool drops_reset_rows_;
   size_t memory_limit_;
   TransitionRing ring_;
   WindowGather gather_;
+  SequenceGather sequence_gather_;
   Random random_;
   std::vector<uint8_t> just_ended_;  // Per environment: an Ended, for its latest row.
   std::optional<Priorities> priorities_;
   std::optional<Hindsight> hindsight_;
   std::optional<Mirror> mirror_;
-  std::vector<Slot> drawn_;  // Scratch.
+  std::vector<Slot> drawn_;  // Scratch, as is the next.
+  std::vector<float> weights_;
 };
 
 }  // namespace fastrl::replay

@@ -20,7 +20,9 @@ struct Row {
   uint8_t terminated;
   uint8_t closes_episode;  // By termination, a time limit or a cut.
   uint8_t pending;         // Its n-step window still waits for steps.
-  uint8_t unused;
+  uint8_t between_starts;  // It is never drawn, and only follows others in a sequence.
+
+  bool is_drawable() const { return !pending && !between_starts; }
 };
 static_assert(sizeof(Row) == 16);
 
@@ -66,6 +68,14 @@ struct Samples {
   float* discount;
   float* weight;
   int64_t* id;
+};
+
+// Room for sequences, end to end. In `steps`, each batch is one sequence.
+struct Sequences {
+  Samples steps;
+  uint8_t* terminated;
+  uint8_t* truncated;
+  uint8_t* mask;
 };
 
 // The rest is what a Mirror and the device that it feeds agree on.

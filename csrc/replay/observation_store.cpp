@@ -107,6 +107,15 @@ void ObservationStore::Gather(std::span<const FrameId* const> stored, std::byte*
   }
 }
 
+void ObservationStore::Blank(std::byte* const* columns, size_t first_row, size_t rows) const {
+  for (const Stack& stack : stacks_) {
+    for (const Part& part : stack.parts) {
+      const size_t bytes = stack.depth * part.bytes;
+      std::fill_n(columns[part.key] + first_row * bytes, rows * bytes, std::byte{});
+    }
+  }
+}
+
 const std::byte* ObservationStore::NewestFrame(const FrameId* stored, size_t key) const {
   for (const Stack& stack : stacks_) {
     for (const Part& part : stack.parts) {

@@ -65,6 +65,8 @@ class ObservationStore {
   // Copies observation i to row first_row + i of each key's column.
   void Gather(std::span<const FrameId* const> stored, std::byte* const* columns,
               size_t first_row) const;
+  // Fills these rows of each key's column with zeros.
+  void Blank(std::byte* const* columns, size_t first_row, size_t rows) const;
   const std::byte* NewestFrame(const FrameId* stored, size_t key) const;
 
   // To load: Load, Reclaim each observation, then FreeUnclaimed.

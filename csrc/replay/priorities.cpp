@@ -26,7 +26,7 @@ Priorities::Priorities(PriorityConfig config, uint32_t capacity)
 void Priorities::Admit(const TransitionRing& ring) {
   masses_.clear();
   for (const Slot slot : ring.changes()) {
-    masses_.push_back(ring.row(slot).pending ? 0 : largest_mass_);
+    masses_.push_back(ring.row(slot).is_drawable() ? largest_mass_ : 0);
   }
   tree_.Update(ring.changes(), masses_);
 }

@@ -42,9 +42,10 @@ void CopyIn(std::span<const Extent> fields, const std::byte* const* columns, siz
 }  // namespace
 
 TransitionRing::TransitionRing(const Layout& layout, uint32_t capacity, uint32_t num_envs,
-                               uint32_t n_step)
+                               uint32_t n_step, uint32_t start_every)
     : capacity_(capacity),
       n_step_(n_step),
+      start_every_(start_every),
       observations_(layout.obs, size_t{2} * capacity),
       step_fields_(Pack(layout.step_bytes, FieldsOffset(observations_))),
       next_fields_(
@@ -52,6 +53,17 @@ TransitionRing::TransitionRing(const Layout& layout, uint32_t capacity, uint32_t
       row_bytes_(RowBytes(layout, observations_)),
       rows_(capacity * row_bytes_),
       envs_(num_envs) {}
+
+void TransitionRing::CopyOut(std::span<const Extent> fields, std::span<const Slot> slots,
+                             std::byte* const* columns, size_t first_row) const {
+  for (const auto [offset, size] : fields) {
+    std::byte* target = *columns++ + first_row * size;
+    for (const Slot slot : slots) {
+      CopyBytes(target, bytes(slot) + offset, size);
+      target += size;
+    }
+  }
+}
 
 TransitionRing::Appended TransitionRing::Append(const Steps& steps, size_t i, uint32_t env) {
   const Slot slot = head_;
@@ -77,6 +89,7 @@ TransitionRing::Appended TransitionRing::Append(const Steps& steps, size_t i, ui
   row.reward = steps.reward[i];
   row.terminated = steps.terminated[i] != 0;
   row.closes_episode = steps.terminated[i] || steps.truncated[i];
+  row.between_starts = envs_[env].since_start + 1 < start_every_ && IsOpen(envs_[env]);
   CopyIn(step_fields_, steps.columns.step, i, reinterpret_cast<std::byte*>(&row));
   CopyIn(next_fields_, steps.columns.next, i, reinterpret_cast<std::byte*>(&row));
   return {slot, repeats_observation, Link(slot)};
@@ -91,6 +104,7 @@ void TransitionRing::CloseEpisode(uint32_t env) {
 void TransitionRing::Evict(Slot slot) {
   Env& env = envs_[row(slot).env];
   if (row(slot).pending) ReleasePending(env, env.num_pending - 1);  // Its environment stalled.
+  num_between_starts_ -= row(slot).between_starts != 0;
   if (env.last == slot) env.last = kNoSlot;
   observations_.Release(obs(slot));
   observations_.Release(next_obs(slot));
@@ -100,9 +114,10 @@ void TransitionRing::Evict(Slot slot) {
 bool TransitionRing::Link(Slot slot) {
   Row& newest = mutable_row(slot);
   Env& env = envs_[newest.env];
-  const bool continues_episode = env.last != kNoSlot && !row(env.last).closes_episode;
+  const bool continues_episode = IsOpen(env);
   if (continues_episode) mutable_row(env.last).next = slot;
   env.last = slot;
+  env.since_start = newest.between_starts ? env.since_start + 1 : 0;
   newest.next = kNoSlot;
 
   newest.pending = true;
@@ -113,11 +128,12 @@ bool TransitionRing::Link(Slot slot) {
   return continues_episode;
 }
 
-// Makes all but the environment's newest `keep` rows drawable.
+// Completes the windows of all but the environment's newest `keep` rows.
 void TransitionRing::ReleasePending(Env& env, uint32_t keep) {
   for (; env.num_pending > keep; --env.num_pending, --num_pending_) {
     Row& released = mutable_row(env.first_pending);
     released.pending = false;
+    num_between_starts_ += released.between_starts != 0;
     changes_.push_back(env.first_pending);
     env.first_pending = released.next;
   }

@@ -24,10 +24,12 @@ class TransitionRing {
     size_t bytes;
   };
 
-  TransitionRing(const Layout& layout, uint32_t capacity, uint32_t num_envs, uint32_t n_step);
+  // Only an episode's first step, and each that lies a multiple of `start_every` on, is drawable.
+  TransitionRing(const Layout& layout, uint32_t capacity, uint32_t num_envs, uint32_t n_step,
+                 uint32_t start_every);
 
   uint32_t size() const { return added_ < capacity_ ? added_ : capacity_; }
-  uint32_t num_drawable() const { return size() - num_pending_; }
+  uint32_t num_drawable() const { return size() - num_pending_ - num_between_starts_; }
   uint32_t n_step() const { return n_step_; }
   bool full() const { return added_ >= capacity_; }
   Slot oldest() const { return full() ? head_ : 0; }
@@ -52,6 +54,10 @@ class TransitionRing {
   const ObservationStore& observations() const { return observations_; }
   std::span<const Extent> step_fields() const { return step_fields_; }
   std::span<const Extent> next_fields() const { return next_fields_; }
+
+  // Copies these fields of each slot to rows first_row, first_row + 1, ... of their columns.
+  void CopyOut(std::span<const Extent> fields, std::span<const Slot> slots,
+               std::byte* const* columns, size_t first_row) const;
 
   // After this, `count` calls of Append cannot run out of storage.
   void Reserve(size_t count) { observations_.Reserve(2 * count); }
@@ -88,6 +94,7 @@ class TransitionRing {
     Slot last = kNoSlot;
     Slot first_pending = kNoSlot;
     uint32_t num_pending = 0;
+    uint32_t since_start = 0;  // Of `last`.
   };
 
   Row& mutable_row(Slot slot) { return *reinterpret_cast<Row*>(rows_.data() + slot * row_bytes_); }
@@ -95,12 +102,14 @@ class TransitionRing {
     return reinterpret_cast<FrameId*>(rows_.data() + slot * row_bytes_ + sizeof(Row));
   }
 
+  bool IsOpen(const Env& env) const { return env.last != kNoSlot && !row(env.last).closes_episode; }
   void Evict(Slot slot);
   bool Link(Slot slot);
   void ReleasePending(Env& env, uint32_t keep);
 
   uint32_t capacity_;
   uint32_t n_step_;
+  uint32_t start_every_;
   ObservationStore observations_;
   std::vector<Extent> step_fields_;
   std::vector<Extent> next_fields_;
@@ -111,6 +120,7 @@ class TransitionRing {
   int64_t added_ = 0;
   Slot head_ = 0;
   uint32_t num_pending_ = 0;
+  uint32_t num_between_starts_ = 0;  // That are not pending.
 };
 
 }  // namespace fastrl::replay

@@ -3,20 +3,6 @@
 #include "replay/bytes.h"
 
 namespace fastrl::replay {
-namespace {
-
-void CopyOut(const TransitionRing& ring, std::span<const TransitionRing::Extent> fields,
-             std::span<const Slot> slots, std::byte* const* columns, size_t first_row) {
-  for (const auto [offset, bytes] : fields) {
-    std::byte* target = *columns++ + first_row * bytes;
-    for (const Slot slot : slots) {
-      CopyBytes(target, ring.bytes(slot) + offset, bytes);
-      target += bytes;
-    }
-  }
-}
-
-}  // namespace
 
 void WindowGather::Gather(const TransitionRing& ring, std::span<const Slot> starts,
                           const Samples& out, size_t first_row) {
@@ -28,8 +14,8 @@ void WindowGather::Gather(const TransitionRing& ring, std::span<const Slot> star
     out.reward[first_row + i] = static_cast<float>(windows_[i].reward);
     out.discount[first_row + i] = terminated ? 0 : static_cast<float>(windows_[i].discount);
   }
-  CopyOut(ring, ring.step_fields(), starts, out.columns.step, first_row);
-  CopyOut(ring, ring.next_fields(), ends_, out.columns.next, first_row);
+  ring.CopyOut(ring.step_fields(), starts, out.columns.step, first_row);
+  ring.CopyOut(ring.next_fields(), ends_, out.columns.next, first_row);
 
   observations_.resize(count);
   for (size_t i = 0; i < count; ++i) observations_[i] = ring.obs(starts[i]);

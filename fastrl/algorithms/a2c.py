@@ -41,7 +41,7 @@ class A2C:
         place = setup.place
         self.network = ActorCritic(config, setup)
         self.policy = self.network.policy
-        self.rollout = DeviceRollout(rollout, place)
+        self.rollout = DeviceRollout(rollout, place, config.sequencing)
         self.estimator = AdvantageEstimator(
             config, self.network, self.rollout, use_vtrace=config.collect == "async"
         )
@@ -52,7 +52,7 @@ class A2C:
         self._compiled_step = setup.compile_gradient_step(step)
 
     def _gradient_step(self) -> None:
-        config, knobs, batch = self.config, self.knobs, self.rollout.samples
+        config, knobs, batch = self.config, self.knobs, self.rollout.whole()
         with training_mode(self.network):
             distribution, value = self.network(batch.obs)
         advantage = batch.advantages(standardize=config.normalize_advantage)

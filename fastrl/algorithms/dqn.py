@@ -65,7 +65,7 @@ class DQN:
         next_value = self._next_value()
         with training_mode(self.policy):
             values = self.policy(self.batch.obs)
-        loss, q = self._loss(values, next_value), values.of(self.batch.action).mean()
+        loss, q = self._loss(values, next_value), self.batch.mean(values.of(self.batch.action))
         self.meter.add(critic_loss=loss, q=q, grad_norm=minimize(loss, self.optimizer))
         if self.config.target_every is None:
             self.target.follow(self.knobs.tau)

@@ -14,6 +14,7 @@
     value loss  = (V(s) - R)^2
     loss        = policy loss + value_coef * value loss - entropy_coef * entropy
 
+With memory, a minibatch is whole sequences, and nets/memory.py backpropagates through each.
 The gradient step is recorded once, so a `print` or a Python `if` in it runs only then.
 """
 
@@ -74,7 +75,7 @@ class PPO:
         place = setup.place
         self.network = ActorCritic(config, setup)
         self.policy = self.network.policy
-        self.rollout = DeviceRollout(rollout, place)
+        self.rollout = DeviceRollout(rollout, place, config.sequencing)
         self.estimator = AdvantageEstimator(config, self.network, self.rollout)
         self.knobs = Knobs(
             place,

@@ -116,15 +116,15 @@ class SAC:
         with training_mode(self.policy):
             action, log_prob = self.policy(batch.obs).sample(noise)
         value = soft_value(self.critics.min_q(prepared, action), log_prob, temperature=temperature)
-        losses = {"critic_loss": critic_loss, "policy_loss": -value.mean()}
+        losses = {"critic_loss": critic_loss, "policy_loss": -batch.mean(value)}
         minimize(losses["policy_loss"], self.actor_optimizer)
 
         if self.config.learn_temperature:
             entropy = self.knobs.target_entropy
             loss = temperature_loss(self.log_temperature, log_prob, entropy=entropy)
-            minimize(loss.mean(), self.temperature_optimizer)
-        means = {"q": estimates[0].mean(), "entropy": -log_prob.mean(), "temperature": temperature}
-        return losses | means, value.detach()
+            minimize(batch.mean(loss), self.temperature_optimizer)
+        means = {"q": batch.mean(estimates[0]), "entropy": -batch.mean(log_prob)}
+        return losses | means | {"temperature": temperature}, value.detach()
 
     def begin_burst(self, env_steps: int) -> None:
         for optimizer in self.optimizers:

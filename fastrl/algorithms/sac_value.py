@@ -41,7 +41,7 @@ class ValueSAC(SAC):
         metrics, soft_value = self._train_critics_and_actor()
         with training_mode(self.value):
             error = self.value.first(self.value.inputs(self.batch.obs)) - soft_value
-        loss = td_loss(error, self.batch.weight, self.config.critic_loss).mean()
+        loss = self.batch.mean(td_loss(error, self.batch.weight, self.config.critic_loss))
         minimize(loss, self.value_optimizer)
         self.target.follow(self.knobs.tau)
         self.meter.add(**metrics, value_loss=loss)

@@ -85,10 +85,10 @@ class TD3:
             estimates = self.critics(prepare(batch.obs), batch.action)
         loss = self.td.loss(estimates, next_value)
         norm = minimize(loss, self.critic_optimizer)
-        self.critic_meter.add(critic_loss=loss, q=estimates[0].mean(), critic_grad_norm=norm)
+        self.critic_meter.add(critic_loss=loss, q=batch.mean(estimates[0]), critic_grad_norm=norm)
 
     def _policy_loss(self, q: Tensor, action: Tensor) -> Tensor:
-        return -q.mean()
+        return -self.batch.mean(q)
 
     def _train_both(self) -> None:
         self._train_critics()

@@ -46,6 +46,7 @@ class TRPO:
             self._anchor = self.policy(self.objective.samples.obs).statistics()
         self.region = TrustRegion(config, setup, self.network.optimizers[0], self._loss_and_kl)
         self.gradient_steps = 0
+        self._has_batch_norm = config.network_setting("norm") == "batch"
 
     def _loss_and_kl(self, *, anchor: bool) -> tuple[Tensor, Tensor]:
         objective, batch = self.objective, self.objective.samples
@@ -61,6 +62,10 @@ class TRPO:
         self.objective.estimator.refresh(last_obs)
         self.region.step()
         self.gradient_steps += 1
+        if self._has_batch_norm:
+            self.policy.trunk.follow_batch_statistics(
+                self.policy.inputs(self.objective.samples.obs)
+            )
         self.objective.fit_baseline()
 
     def pop_metrics(self) -> dict[str, float]:

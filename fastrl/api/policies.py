@@ -196,7 +196,7 @@ def record_dataset(
     with Keeper() as keeper:
         played = demonstrate(policy, env, config, config.eval_episodes, keeper, sample=sample)
     try:
-        write_minari(_free(folder), policy.spec, played, algo=algo, env=canonical_name(env))
+        write_minari(_free(folder), played[0].spec, played, algo=algo, env=canonical_name(env))
     except OSError as error:
         raise UsageError(f"cannot write {folder}: {error.strerror or error}") from error
     return joined(played)

@@ -10,7 +10,7 @@ from typing import Any
 from fastrl.api.stored import PathLike, named_in
 from fastrl.checkpoint.initial_weights import network_settings_of
 from fastrl.checkpoint.resume import require_same_run
-from fastrl.config.base import CHANGEABLE, RunConfig
+from fastrl.config.base import CHANGEABLE, CriticSettings, RunConfig
 from fastrl.config.layers import AUTO, Layers, layer_config, preset_for
 from fastrl.config.registry import Algorithm, find_algorithm
 from fastrl.config.run_spec import NO_FILE, ConfigFile, RunSpec, read_config_file
@@ -24,7 +24,7 @@ from fastrl.nets.encoders import Encoder
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.runs.run import Callback, Run, overriding
-from fastrl.user_code import name_of
+from fastrl.user_code import import_function, name_of
 
 
 @usual_modes()
@@ -47,7 +47,8 @@ def train(
 
     `settings` have the names of the command line's flags. They override `config`, a TOML file,
     which overrides the environment's preset, or the one that `preset` names. A config object is
-    complete, and takes nothing from a preset. `eval_env` may be whatever `env` may be.
+    complete, and takes nothing from a preset. `eval_env` may be whatever `env` may be, and
+    `critic_encoder` whatever `encoder` may be.
     The run is stored in `out`, by default a new folder under `runs/`. With `resume`, a run that
     is already there is continued.
     """
@@ -71,7 +72,7 @@ def resume(
     """Continues a run from its last checkpoint; more `steps` extend one that has finished.
 
     A sync run ends as if it had never stopped, unless `fresh_episodes` saves the time that this
-    takes. The user's own env, eval_env, encoder and goal reward must be given again.
+    takes. The user's own env, eval_env, encoders and goal reward must be given again.
     """
     file, algo, env = named_in(run, "resume", env)
     job = make_job(algo, env, file, None, encoder, goal_reward, settings, callbacks)
@@ -110,7 +111,8 @@ def as_it_began(job: Job, file: ConfigFile) -> Job:
     stored = {key: x for key, x in file.settings.items() if key not in (*CHANGEABLE, "env_option")}
     may_be_batched = name != NO_ENV and env_family(name) is None
     began = replace(job, layers=replace(layers, inherited=stored))
-    began = began.layered(preset, stored.get("num_envs") if may_be_batched else None)
+    num_envs = stored.get("num_envs") if may_be_batched else None
+    began = began.layered(preset, num_envs=num_envs, actor_keys=stored.get("actor_keys"))
     return replace(began, run_spec=replace(began.run_spec, preset=file.preset_used))
 
 
@@ -134,9 +136,16 @@ def require_same_job(job: Job, folder: RunFolder, file: ConfigFile) -> RunConfig
     is_now_the_runs = run_spec.config.eval_env == run_spec.env and file.eval_env != file.env
     if _may_be_same(file.eval_env, run_spec.config.eval_env or "") and not is_now_the_runs:
         keywords["eval_env"] = run_spec.config.eval_env
+    if job.critic_encoder is not None and _critic_encoder_in(file):  # Its name may have changed.
+        keywords["critic_encoder"] = run_spec.config.network_setting("critic_encoder")
     before = layer_config(file.algo, run_spec.env, file=file, keywords=keywords)
     require_same_run(folder, before, run_spec.config)
     return before
+
+
+def _critic_encoder_in(file: ConfigFile) -> str | None:
+    name = file.settings.get("critic_encoder")
+    return name if isinstance(name, str) and name.casefold() != NONE else None
 
 
 def _may_be_same(stored: str | None, given: str) -> bool:
@@ -169,6 +178,9 @@ def make_job(
         raise not_named_again("eval_env", str(file.eval_env))
     if eval_env is not None and not isinstance(eval_env, str):
         settings = settings | {"eval_env": canonical_name(eval_env)}
+    critic_encoder = settings.get("critic_encoder")
+    if issubclass(algorithm.config, CriticSettings) and callable(critic_encoder):
+        settings = settings | {"critic_encoder": name_of(critic_encoder)}
     layers = Layers(algo=algorithm.name, file=file, keywords=settings, preset=preset)
     if init_from := settings.get("init_from", file.settings.get("init_from")):
         layers = replace(layers, inherited=network_settings_of(init_from))
@@ -181,6 +193,12 @@ def make_job(
     layered = layers.config(chosen)
     if eval_env is None or isinstance(eval_env, str):
         eval_env = layered.eval_env and canonical_name(layered.eval_env)
+    if not (named := layered.network_setting("critic_encoder")):
+        critic_encoder = None
+    elif file.path and "critic_encoder" not in settings:
+        raise not_named_again("critic_encoder", named)
+    elif not callable(critic_encoder):
+        critic_encoder = import_function(named, "critic encoder")
     if name == NO_ENV and (eval_env is not None or layered.eval_env_option):
         raise UsageError("a run that learns from a dataset evaluates on its env; name that instead")
     if name == NO_ENV and getattr(layered, "dataset", None) is None:
@@ -203,6 +221,7 @@ def make_job(
         env=env,
         eval_env=eval_env,
         encoder=encoder,
+        critic_encoder=critic_encoder,
         goal_reward=goal_reward,
         callbacks=callbacks,
         layers=layers,

@@ -1,6 +1,6 @@
 """Replay and rollout buffers. Importing them loads NumPy and the extensions, and nothing else."""
 
-from fastrl.buffers.batch import Batch
+from fastrl.buffers.batch import Batch, SequenceBatch
 from fastrl.buffers.hindsight import HindsightReplayBuffer
 from fastrl.buffers.prioritized import PrioritizedReplayBuffer
 from fastrl.buffers.replay import ReplayBuffer
@@ -13,5 +13,6 @@ __all__ = [
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "RolloutBuffer",
+    "SequenceBatch",
     "SumTree",
 ]

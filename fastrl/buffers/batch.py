@@ -1,8 +1,8 @@
-"""What `sample` returns, and its delivery as tensors."""
+"""What `sample` and `sample_sequences` return, and its delivery as tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,18 +25,35 @@ class Batch:
     next_extras: dict[str, Any] = field(default_factory=dict)  # From its end.
 
 
-def map_arrays(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+@dataclass(slots=True, eq=False)
+class SequenceBatch(Batch):
+    """Consecutive single steps of one episode in each row: arrays or tensors [B, L, ...].
+
+    Past the end of a shorter sequence, `mask` is false, `id` is -1, and all else is 0.
+    """
+
+    terminated: Any = None
+    truncated: Any = None  # The episode ended here for any other reason.
+    mask: Any = None
+
+
+BatchT = TypeVar("BatchT", bound=Batch)
+
+
+def map_arrays(batch: BatchT, function: Callable[[Any], Any]) -> BatchT:
+    kind: Any = SequenceBatch if isinstance(batch, SequenceBatch) else Batch
+
     def convert(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: function(part) for key, part in value.items()}
         return function(value)
 
-    return Batch(*(convert(getattr(batch, attribute.name)) for attribute in fields(Batch)))
+    return kind(*(convert(getattr(batch, attribute.name)) for attribute in fields(kind)))
 
 
 def _name_in(batch: Batch, array: Any) -> str:
     named: dict[str, Any] = {}
-    for attribute in fields(Batch):
+    for attribute in fields(batch):
         value = getattr(batch, attribute.name)
         if isinstance(value, dict):
             named |= {f"{attribute.name}[{key!r}]": part for key, part in value.items()}
@@ -54,7 +71,7 @@ def as_torch_device(to: Any) -> Any:
         raise ValueError(f"to={to!r} is not a torch device of this machine: {error}") from None
 
 
-def draw_tensors(draw: Callable[[Batch | None], Batch], out: Batch | None, to: Any) -> Batch:
+def draw_tensors(draw: Callable[[BatchT | None], BatchT], out: BatchT | None, to: Any) -> BatchT:
     """Has `draw` fill NumPy arrays, and delivers them in the tensors of `out` or on device `to`."""
     import torch
 

@@ -6,7 +6,7 @@ here, because they come from the user's function.
 
 import os
 from collections.abc import Callable
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, NoReturn, Self, Unpack
 
 import numpy as np
 
@@ -87,6 +87,9 @@ class HindsightReplayBuffer(ReplayBuffer):
         """Restores what `save` wrote. A file holds no code, so give the same functions again."""
         _require_function("reward_fn", reward_fn)
         return cls._load(path, reward_fn=reward_fn, terminated_fn=terminated_fn, device=device)
+
+    def sample_sequences(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("hindsight relabels single transitions; draw sequences from a ReplayBuffer")
 
     def _own_settings(self) -> dict[str, Any]:
         return {

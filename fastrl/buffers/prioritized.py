@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 
-from fastrl.buffers.batch import Batch
+from fastrl.buffers.batch import Batch, SequenceBatch
 from fastrl.buffers.convert import as_indices, as_number, as_reals, require_one_each
 from fastrl.buffers.replay import ReplayBuffer
 from fastrl.buffers.schema import Schema
@@ -53,6 +53,18 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if self._gpu is None or not hasattr(beta, "detach"):
             beta = as_number("beta", beta, 1)
         return self._sample(batch_size, batches, beta, out, to)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        beta: float = 0.4,
+        out: SequenceBatch | None = None,
+        to: Any = None,
+    ) -> SequenceBatch:
+        """A sequence has the priority and the weight of its first step, `id[:, 0]`."""
+        return self._sample_sequences(batch_size, length, as_number("beta", beta, 1), out, to)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Sets a priority for each of a batch's `id`s, usually its absolute TD error.

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import Enum
 from functools import partial
@@ -12,7 +12,7 @@ import numpy as np
 
 from fastrl import _replay
 from fastrl.buffers import processes
-from fastrl.buffers.batch import Batch, draw_tensors
+from fastrl.buffers.batch import Batch, BatchT, SequenceBatch, draw_tensors
 from fastrl.buffers.convert import as_array, as_count, as_indices
 from fastrl.buffers.memory import require_memory
 from fastrl.buffers.schema import Schema
@@ -62,6 +62,7 @@ class ReplayBuffer(Storable):
 
     _KIND = "ReplayBuffer"
     _INDEX_BYTES: ClassVar[int] = 0  # What a subclass adds to each transition.
+    _start_every = 1  # Of an episode's steps, only every this many is drawn.
 
     def __init__(
         self,
@@ -191,6 +192,16 @@ class ReplayBuffer(Storable):
         """
         return self._sample(batch_size, batches, 0.0, out, to)
 
+    def sample_sequences(
+        self, batch_size: int, length: int, *, out: SequenceBatch | None = None, to: Any = None
+    ) -> SequenceBatch:
+        """Draws `batch_size` first steps as `sample` does, and follows each for `length` steps.
+
+        A sequence stops early where its episode ends, or at its env's newest step. The keywords
+        are those of `sample`.
+        """
+        return self._sample_sequences(batch_size, length, 0.0, out, to)
+
     def reseed(self, seed: int | None = None) -> None:
         """Starts the sampler's random stream again, as the constructor's `seed` does."""
         checked = as_seed(seed)
@@ -223,6 +234,12 @@ class ReplayBuffer(Storable):
         if not self._is_seeded and self._gpu is None:  # CUDA does not work in a forked child.
             self.reseed()
 
+    def _space_starts(self, start_every: int) -> None:
+        """For an empty buffer with a schema, of which only sequences will be drawn."""
+        assert self._schema
+        self._start_every, self._native = start_every, None
+        self._native = self._allocate(self._schema)
+
     def _native_options(self, schema: Schema) -> dict[str, Any]:
         """What a subclass asks of the native buffer."""
         return {}
@@ -247,6 +264,7 @@ class ReplayBuffer(Storable):
                 f"a replay buffer of capacity {settings.capacity:,}, at {each:,} bytes each,",
             ),
             mirrored=self._gpu is not None,
+            start_every=self._start_every,
             **options,
         )
         if self._gpu is None:
@@ -281,12 +299,39 @@ class ReplayBuffer(Storable):
             return self._native.sample(batch_size, batches, beta, out, to)
         if to is None and (out is None or not hasattr(out.id, "detach")):
             return self._draw(self._native, batch_size, batches, beta, out)
+        return self._as_tensors(
+            partial(self._draw, self._native, batch_size, batches, beta), out, to
+        )
+
+    def _sample_sequences(
+        self, batch_size: int, length: int, beta: float, out: SequenceBatch | None, to: Any
+    ) -> SequenceBatch:
+        batch_size, length = as_count("batch_size", batch_size), as_count("length", length)
+        if (native := self._native) is None:
+            raise ValueError("cannot sample: the buffer is empty")
+        if not isinstance(native, _replay.Buffer):
+            raise ValueError(
+                "sequences are drawn on the host; keep the buffer on the CPU, and give to='cuda'"
+            )
+        if out is not None and not isinstance(out, SequenceBatch):
+            raise TypeError(f"out is a {type(out).__name__}; expected a SequenceBatch")
+
+        def draw(arrays: SequenceBatch | None) -> SequenceBatch:
+            return native.sample_sequences(batch_size, length, beta, arrays or SequenceBatch)
+
+        if to is None and (out is None or not hasattr(out.id, "detach")):
+            return draw(out)
+        return self._as_tensors(draw, out, to)
+
+    def _as_tensors(
+        self, draw: Callable[[BatchT | None], BatchT], out: BatchT | None, to: Any
+    ) -> BatchT:
         if self._schema and (field := self._schema.unfit_for_tensors):
             raise TypeError(
                 f"{field.name} has dtype {field.dtype}, which tensors cannot hold; "
                 "store it as numbers, or sample NumPy arrays"
             )
-        return draw_tensors(partial(self._draw, self._native, batch_size, batches, beta), out, to)
+        return draw_tensors(draw, out, to)
 
     def _draw(
         self, native: _replay.Buffer, size: int, batches: int | None, beta: float, out: Batch | None

@@ -67,7 +67,8 @@ class Schema:
         parts = [self.obs, next_obs, self.action, self.extras, self.next_extras]
         parts += [RewardField("reward", (), _FLOAT32), Field("id", (), _INT64)]
         parts += [Field(name, (), _FLOAT32) for name in ("discount", "weight")]
-        parts += [FlagField(name, (), _BOOL) for name in ("terminated", "truncated", "valid")]
+        flags = "terminated", "truncated", "valid", "mask"
+        parts += [FlagField(name, (), _BOOL) for name in flags]
         return {part.name: part for part in parts}
 
     @cached_property

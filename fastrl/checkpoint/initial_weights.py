@@ -61,16 +61,19 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
     try:
         path = Path(init_from).expanduser()
         stored = _open(path)
-        found = asdict(stored.architecture)
+        found = asdict(stored.architecture) | {"actor_keys": tuple(stored.spec.fields)}
         has_critic = any("critic" in name for name in stored.state.tensors) or found["head"] == "q"
         if has_critic and (config := RunFolder(path).config).is_file():
             found = {"normalize_reward": False, **read_config_file(config).settings, **found}
     except (UsageError, TypeError, ValueError, OSError, RuntimeError):  # Taking them will say why.
         return {}
+    if not found["memory_size"]:  # Taking the weights will say if this run has memory.
+        del found["memory_size"]
     names = (
         "hidden",
         "activation",
         "dueling",
+        *("norm", "residual", "memory_size", "actor_keys"),
         "normalize_obs",
         "normalize_reward",
         "normalize_value",

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import tyro
 
-from fastrl.config.base import OPTION_TABLES
-from fastrl.config.registry import ALGORITHMS, find_algorithm
+from fastrl.config.base import OPTION_TABLES, RunConfig
+from fastrl.config.registry import ALGORITHMS, find_algorithm, refuse_network_setting
 from fastrl.config.run_spec import NO_FILE, read_config_file
 from fastrl.config.settings import NONE, OTHER_NAMES, Setting, settings_of
 from fastrl.errors import UsageError, env_only_in_file, unknown_name
@@ -66,8 +66,9 @@ def given_settings(parsed: Any, config_type: type, arguments: list[str]) -> dict
         for name in settings_of(config_type)
         if {name, f"no_{name}"} & typed
     }
-    if "hidden" in given:
-        given["hidden"] = " ".join(given["hidden"])  # The config also splits at commas.
+    for name in given.keys() & {"hidden", "critic_hidden"}:
+        if isinstance(given[name], tuple):  # The config also splits at commas.
+            given[name] = " ".join(given[name])
     for table in given.keys() & OPTION_TABLES:
         given[table] = env_options(given[table], _flag_of(table))
     return given
@@ -114,8 +115,10 @@ def _as_flag(setting: Setting, is_stored: bool) -> tuple[Any, Any]:
     described = tyro.conf.arg(help=setting.rule.help, metavar=metavar)
     if hint is bool:
         return Annotated[bool, described], default
-    if origin is tuple:
-        return Annotated[tuple[str, ...], described], tuple(map(str, default))
+    if origin is tuple or any(get_origin(each) is tuple for each in get_args(hint)):
+        return Annotated[tuple[str, ...], described], (NONE,) if default is None else tuple(
+            map(str, default)
+        )
     return Annotated[str, described], NONE if default is None else str(default)
 
 
@@ -195,6 +198,8 @@ def read_request(
     if algo is None:
         raise UsageError(f"name an algorithm ({', '.join(ALGORITHMS)}) first: {usage}")
     config_type = find_algorithm(algo).config
+    for flag in _flags_in(flags):
+        refuse_network_setting(find_algorithm(algo), _name_of(flag))
     parsed = parse(with_settings(own_flags, config_type), flags, f"{command} {algo} ENV")
     settings = given_settings(parsed, config_type, flags)
     if env is None and "dataset" not in settings | file.settings:
@@ -214,10 +219,12 @@ def requested_job(algo: str, env: str, flags: JobFlags, settings: dict[str, Any]
     return make_job(algo, env, flags.config, flags.preset, *named_functions(flags), settings)
 
 
-def train_command(names: list[str], config: Path, flags: Any, eval_env: str | None) -> str:
+def train_command(names: list[str], config: Path, flags: Any, settings: RunConfig) -> str:
     """The line that trains with a config file, which cannot bring the user's code along."""
     command = ["fastrl", "train", *names, "--config", str(config)]
-    for flag, name in ("--encoder", flags.encoder), ("--goal-reward", flags.goal_reward):
+    eval_env, critic_encoder = settings.eval_env, settings.network_setting("critic_encoder")
+    code = {"--encoder": flags.encoder, "--critic-encoder": critic_encoder}
+    for flag, name in (code | {"--goal-reward": flags.goal_reward}).items():
         command += [flag, name] if name else []
     from fastrl.envs import runs_user_code
 

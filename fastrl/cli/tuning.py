@@ -16,7 +16,7 @@ from fastrl.cli.flags import (
     train_command,
     with_settings,
 )
-from fastrl.config.on_policy import RolloutConfig
+from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.config.settings import Rule, Setting
 from fastrl.errors import TrainingError, UsageError
 from fastrl.files import require_folder_for, written_whole
@@ -58,7 +58,9 @@ class _SweepFlags:
 
 def sweep(arguments: list[str]) -> None:
     """Search for the best settings."""
-    schema = with_settings(_SweepFlags, RolloutConfig, only=(*_SETTINGS, "eval_env"))
+    schema = with_settings(
+        _SweepFlags, OnPolicyConfig, only=(*_SETTINGS, "eval_env", "critic_encoder")
+    )
     flags = parse(schema, arguments, "fastrl sweep")
     trials = _TRIALS.convert(flags.trials)
     from fastrl.api.experiments import read_sweep
@@ -73,7 +75,7 @@ def sweep(arguments: list[str]) -> None:
         out,
         flags.env,
         *named_functions(flags),
-        given_settings(flags, RolloutConfig, arguments),
+        given_settings(flags, OnPolicyConfig, arguments),
     )
     print(f"Trials begin from {describe_preset(job.run_spec.preset)}.")
     search = Sweep(job=job, space=space, path=out, trials=trials, prune=flags.prune)
@@ -90,7 +92,7 @@ def sweep(arguments: list[str]) -> None:
     if best := best_of(ended):
         run_spec = job.run_spec
         names = [run_spec.algorithm.name, run_spec.env] if runs_user_code(run_spec.env) else []
-        command = train_command(names, search.best_config, flags, run_spec.config.eval_env)
+        command = train_command(names, search.best_config, flags, run_spec.config)
         print(f"Best is {_trial_line(best)}\nTrain with: {command}")
     elif len(ended) >= trials:
         raise TrainingError("no trial ended with a return")
@@ -136,7 +138,7 @@ def autotune(arguments: list[str]) -> None:
     )
     with written_whole(out) as file:
         file.write(run_spec.to_toml().encode())
-    command = train_command([algo, env], out, flags, run_spec.config.eval_env)
+    command = train_command([algo, env], out, flags, run_spec.config)
     print(f"\nFastest:\n{_timing_line(*fastest)}\nTrain with: {command}")
 
 

@@ -6,10 +6,12 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from fastrl.buffers import RolloutBuffer
+from fastrl.collect.memory import EnvMemory
 from fastrl.engine import ForwardPass
 from fastrl.envs import Envs, Step
+from fastrl.nets.critic import CriticMemory
 from fastrl.nets.policy import Policy
-from fastrl.saved import Saved
+from fastrl.saved import Saved, SavedKey
 from fastrl.spec import Array, EnvSpec, Observations
 
 Extras: TypeAlias = dict[str, Array]  # What an actor gives beside its actions, a row for each env.
@@ -20,14 +22,24 @@ class Actor:
 
     It draws actions from `rng`, or takes the deterministic ones without it. A subclass may keep
     state for each env, which it lists in `saved_with_episodes`, and may declare other extras.
+    A policy with memory adds the `memory_extras` to those.
     """
 
     saved: Saved = ("_rng",)
+    saved_with_episodes: Saved = (SavedKey("memory", attribute="_memory", optional=True),)
     extras: ClassVar[Extras] = {"log_prob": np.zeros((), np.float32)}  # One env's, as an example.
     has_state = False  # Whether `reset` has anything to do.
 
-    def __init__(self, policy: Policy, rng: np.random.Generator | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        rng: np.random.Generator | None = None,
+        critics: CriticMemory | None = None,
+    ) -> None:
+        """The states of `critics` move along with the policy's."""
         self.policy = policy
+        self._memory = EnvMemory(policy, critics or CriticMemory()) if policy.has_memory else None
+        self.has_state = self.has_state or policy.has_memory
         self.in_env_units = policy.mapping.in_env_units
         self._rng = rng
         self._drawn: Iterator[Array] = iter(())
@@ -37,11 +49,17 @@ class Actor:
 
     def act(self, env_ids: Array, obs: Observations) -> tuple[Array, Extras]:
         """Actions [N, width] as learners see them, for a row of `obs` from each of these envs."""
-        action, log_prob = self.forward(obs, self._next_noise(len(env_ids)))
-        return action, {"log_prob": log_prob}
+        noise = self._next_noise(len(env_ids))
+        if self._memory is None:
+            action, log_prob = self.forward(obs, noise)
+            return action, {"log_prob": log_prob}
+        action, log_prob, extras = self._memory.act(env_ids, obs, noise)
+        return action, extras | {"log_prob": log_prob}
 
     def reset(self, env_ids: Array) -> None:
         """The next action of each of these envs is the first of an episode."""
+        if self._memory is not None:
+            self._memory.reset(env_ids)
 
     def reset_restarted(self, env_ids: Array, step: Step, envs: Envs) -> None:
         """Resets for those of these envs in which `step` began a new episode."""
@@ -52,10 +70,10 @@ class Actor:
         elif np.count_nonzero(step.valid) < len(env_ids):
             self.reset(env_ids[~step.valid])
 
-    def prepare(self, rows: int) -> None:
-        """Plans for sampling in batches of this size now, rather than on first use."""
+    def prepare(self, spec: EnvSpec, rows: int) -> None:
+        """Plans for sampling in this many such envs now, rather than on first use."""
         noise = self.policy.draw_noise(np.random.default_rng(0), rows)
-        self._pass.prepare(self.policy.spec.zeros(rows), noise)
+        (self._memory or self._pass).prepare(spec.zeros(rows), noise)
 
     def draw_ahead(self, steps: int, rows: int) -> None:
         """Draws the noise of the next calls of `act` at once, which is quicker."""

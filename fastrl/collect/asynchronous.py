@@ -8,6 +8,7 @@ import numpy as np
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.collect.actor import Actor, Extras, empty_rollout
 from fastrl.collect.collector import Observe, TransitionWriter
+from fastrl.collect.memory import memory_extras
 from fastrl.collect.synchronous import action_after, add_step
 from fastrl.collect.thread import AsyncCollector, CollectorThread
 from fastrl.collect.weights import PolicyCopy
@@ -37,8 +38,9 @@ class AsyncRolloutCollector(AsyncCollector[RolloutBuffer, Observations]):
         self._horizon = config.horizon
         # The rollout that is due, the next, and the observations which that one leads to.
         length = 2 * config.horizon + 1
+        extras = actor.extras | memory_extras(config.sequencing)
         self._ring = ring = empty_rollout(
-            envs.spec, length, envs.num_envs, actor.extras, with_final_obs=envs.resets_at_once
+            envs.spec, length, envs.num_envs, extras, with_final_obs=envs.resets_at_once
         )
         self._obs: Observations = ring.flat("obs")
         self._fields = {name: ring.flat(name) for name in ring.names}
@@ -116,6 +118,8 @@ class AsyncTransitionCollector(AsyncCollector[TransitionWriter, None]):
         self._observe = observe
         self._obs = {key: first.copy() for key, first in envs.reset().items()}
         self._action = envs.spec.zero_actions(envs.num_envs)
+        examples = memory_extras(config.sequencing).items()
+        self._extras = {name: np.repeat(row[None], envs.num_envs, 0) for name, row in examples}
         if config.learns_next_action:
             self._action[:] = actor.act(np.arange(envs.num_envs), self._obs)[0]
         # The learner reads its normaliser during updates, so only its own thread may change it.
@@ -140,7 +144,9 @@ class AsyncTransitionCollector(AsyncCollector[TransitionWriter, None]):
 
     def act(self, envs: Array, numbers: Array) -> tuple[Array, Extras]:
         if not self._config.learns_next_action:  # Otherwise `store` had to choose already.
-            self._action[envs] = self._actor.act(envs, self._obs_of(envs))[0]
+            self._action[envs], extras = self._actor.act(envs, self._obs_of(envs))
+            for name, values in extras.items():
+                self._extras[name][envs] = values
         return self._action.take(envs, 0), {}
 
     def store(self, envs: Array, numbers: Array, step: Step) -> None:
@@ -151,7 +157,8 @@ class AsyncTransitionCollector(AsyncCollector[TransitionWriter, None]):
         if self._config.learns_next_action:
             self._action[envs] = chosen = self._actor.act(envs, self.envs.latest_obs)[0]
             next_action = action_after(step, chosen, self._actor, self.envs)
-        add_step(self._buffer, self._config, obs, action, step, next_action, envs)
+        extras = {name: latest.take(envs, 0) for name, latest in self._extras.items()}
+        add_step(self._buffer, self._config, obs, action, step, next_action, envs, extras)
         for key, latest in self._obs.items():
             latest[envs] = self.envs.latest_obs[key]
 

@@ -9,6 +9,7 @@ import torch
 
 from fastrl.collect.actor import Actor, Extras
 from fastrl.config.off_policy import ContinuousConfig, OffPolicyConfig
+from fastrl.nets.critic import CriticMemory
 from fastrl.nets.policy import Policy
 from fastrl.saved import SavedKey
 from fastrl.spec import MASK_KEY, Actions, Array, DiscreteActions, Observations
@@ -233,21 +234,27 @@ class ExploringActor(Actor):
         config: OffPolicyConfig,
         env_steps: Callable[[], int],
         share: range | None = None,
+        critics: CriticMemory | None = None,
     ) -> None:
         """`share` says which of the run's environments it acts in, if not all."""
-        super().__init__(policy, rng)
+        super().__init__(policy, rng, critics)
         self._env_steps = env_steps
         self._samples = policy.head.noise is not None
         self._strategies = exploration_strategies(config, policy, rng, share)
 
     def act(self, env_ids: Array, obs: Observations) -> tuple[Array, Extras]:
         noise = self._next_noise(len(env_ids)) if self._samples else None
-        action = self.forward(obs, noise)[0]
+        extras: Extras = {}
+        if self._memory is None:
+            action = self.forward(obs, noise)[0]
+        else:
+            action, _, extras = self._memory.act(env_ids, obs, noise)
         context = ActContext(env_ids, obs, noise, self._env_steps())
         for strategy in self._strategies:
             action = strategy(action, context)
-        return action, {}
+        return action, extras
 
     def reset(self, env_ids: Array) -> None:
+        super().reset(env_ids)
         for strategy in self._strategies:
             strategy.reset(env_ids)

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fastrl.buffers import RolloutBuffer
 from fastrl.collect.collector import RolloutSource
+from fastrl.collect.memory import act_and_remember
 from fastrl.envs import Envs
 from fastrl.envs.batched.simulator import BatchedSimulator
 from fastrl.envs.batched.tensors import TensorEnvs
 from fastrl.errors import TrainingError
+from fastrl.nets.critic import CriticMemory
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.policy import Policy
 from fastrl.spec import MASK_KEY, Observations
@@ -38,14 +41,21 @@ class DeviceRolloutCollector(RolloutSource):
     why_inexact = "its simulator's actions stayed on the GPU"
     envs: Envs
     _obs: Tensors
+    _state: Tensor  # These two are for memory, as `EnvMemory` has them on the host.
+    _is_first: Tensor
 
     def __init__(
-        self, envs: Envs, policy: Policy, rng: np.random.Generator, info_keys: Sequence[str]
+        self,
+        envs: Envs,
+        policy: Policy,
+        critics: CriticMemory,
+        rng: np.random.Generator,
+        info_keys: Sequence[str],
     ) -> None:
         super().__init__()
         assert isinstance(envs.simulator, BatchedSimulator)
         self.envs, self._tensor_envs = envs, TensorEnvs(envs.simulator, info_keys)
-        self._policy, self._rng = policy, rng
+        self._policy, self._critics, self._rng = policy, critics, rng
         width, to_device = policy.spec.actions.width, policy.place.tensor
         # The mapping is affine, so two points give it.
         zero, one = (policy.mapping.in_env_units(np.full(width, x)) for x in (0.0, 1.0))
@@ -68,7 +78,13 @@ class DeviceRolloutCollector(RolloutSource):
         assert drawn is not None
         for time, noise in enumerate(policy.place.tensor(drawn)):
             acted_on = {key: storage[time].copy_(obs[key]) for key, storage in out["obs"].items()}
-            action, log_prob = policy.sample(acted_on, noise)
+            if policy.has_memory:
+                out["state"][time], out["is_first"][time] = self._state, self._is_first
+                action, log_prob, state = act_and_remember(
+                    policy, self._critics, acted_on, self._state, noise
+                )
+            else:
+                action, log_prob = policy.sample(acted_on, noise)
             out["action"][time], out["log_prob"][time] = action, log_prob
             lap("actor")
             stretch = self._stretch
@@ -79,6 +95,9 @@ class DeviceRolloutCollector(RolloutSource):
                 storage[time] = final_obs[key]
             for name in "reward", "terminated", "truncated":
                 out[name][time] = getattr(step, name)
+            if policy.has_memory:
+                self._is_first = out["terminated"][time] | out["truncated"][time]
+                self._state = torch.where(self._is_first[:, None, None], 0.0, state)
             lap("buffer")
         out["valid"].fill_(True)
         out.mark_full()
@@ -90,7 +109,13 @@ class DeviceRolloutCollector(RolloutSource):
         return self._obs
 
     def _begin_with(self, obs: Observations) -> None:
-        self._obs = {key: self._policy.place.tensor(values) for key, values in obs.items()}
+        policy, count = self._policy, self.envs.num_envs
+        self._obs = {key: policy.place.tensor(values) for key, values in obs.items()}
+        if policy.has_memory:
+            zeros = np.repeat(
+                policy.initial_state(count)[:, None], 1 + len(self._critics.trunks), 1
+            )
+            self._state, self._is_first = map(policy.place.tensor, (zeros, np.ones(count, bool)))
 
     def _check(self, stored: Tensors) -> None:
         """What `Envs` checks at each step."""

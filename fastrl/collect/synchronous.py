@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from fastrl.buffers.rollout import RolloutBuffer
-from fastrl.collect.actor import Actor
+from fastrl.collect.actor import Actor, Extras
 from fastrl.collect.collector import Observe, RolloutSource, TransitionSource, TransitionWriter
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.envs import Envs, Step
+from fastrl.saved import SavedKey
 from fastrl.spec import Array, Observations
+
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 class RolloutCollector(RolloutSource):
@@ -25,7 +28,7 @@ class RolloutCollector(RolloutSource):
         self.envs = envs
         self._actor = actor
         self._refresh = refresh
-        actor.prepare(envs.num_envs)
+        actor.prepare(envs.spec, envs.num_envs)
         self._obs = envs.reset()
 
     @property
@@ -43,7 +46,7 @@ class RolloutCollector(RolloutSource):
             lap("update")
         actor.draw_ahead(out.horizon, out.num_envs)
         ids, observed, actions = np.arange(envs.num_envs), out["obs"].items(), out["action"]
-        declared = [(name, out[name]) for name in actor.extras]
+        stored = {name: out[name] for name in out.names}
         final = out["final_obs"].items() if envs.resets_at_once else ()
         rewards, terminated, truncated, valid = (out[name] for name in Step._fields[1:])
         for time in range(out.horizon):
@@ -54,8 +57,8 @@ class RolloutCollector(RolloutSource):
             actions[time] = action  # While the environments step.
             for key, storage in observed:
                 storage[time] = obs[key]
-            for name, storage in declared:
-                storage[time] = extras[name]
+            for name, values in extras.items():
+                stored[name][time] = values
             lap("buffer")
             step = envs.recv()[1]
             lap("env")
@@ -84,7 +87,12 @@ def add_step(
     step: Step,
     next_action: Array | None,
     envs: Array | None = None,
+    extras: Extras | None = None,
 ) -> None:
+    """`extras` are those of memory, whose state is stored in half the bytes."""
+    if extras:
+        state = extras["state"].clip(-_LARGEST_HALF, _LARGEST_HALF)
+        extras = extras | {"state": state.astype(np.float16)}
     buffer.add(
         obs=obs,
         action=action,
@@ -93,6 +101,7 @@ def add_step(
         terminated=step.terminated,
         truncated=step.truncated,
         valid=step.valid,
+        extras=extras or None,
         next_extras={"action": next_action} if config.learns_next_action else None,
         env_ids=envs,
     )
@@ -113,7 +122,12 @@ class TransitionCollector(TransitionSource):
     """
 
     saved = ("_actor",)
-    saved_with_episodes = ("env_steps", "_obs", "_action")
+    saved_with_episodes = (
+        "env_steps",
+        "_obs",
+        "_action",
+        SavedKey("extras", attribute="_extras", optional=True),
+    )
     envs: Envs
     env_steps = 0
 
@@ -133,14 +147,15 @@ class TransitionCollector(TransitionSource):
         self._config = config
         self._observe, self._refresh = observe, refresh
         self._obs = envs.reset()
-        self._action = actor.act(np.arange(envs.num_envs), self._obs)[0]
+        self._action, self._extras = actor.act(np.arange(envs.num_envs), self._obs)
         self._has_sent = False  # Until the first step, a checkpoint may replace the action.
 
     def restart(self, seed: int) -> None:
         ids = np.arange(self.envs.num_envs)
         self._obs = self.envs.restart(seed)
         self._actor.reset(ids)
-        self._action, self._has_sent = self._actor.act(ids, self._obs)[0], False
+        self._action, self._extras = self._actor.act(ids, self._obs)
+        self._has_sent = False
 
     def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         if self.env_steps:  # An unbroken run would have this step in flight by now.
@@ -155,7 +170,7 @@ class TransitionCollector(TransitionSource):
     def collect(self, out: TransitionWriter) -> None:
         """Takes one step in every environment."""
         envs, actor, lap = self.envs, self._actor, self.stopwatch.lap
-        obs, action = self._obs, self._action
+        obs, action, extras = self._obs, self._action, self._extras
         if self._refresh:
             self._refresh()
             lap("update")
@@ -167,7 +182,8 @@ class TransitionCollector(TransitionSource):
         self.env_steps = envs.steps
         if self._observe:
             self._observe(obs, step.valid)
-        self._obs, self._action = envs.latest_obs, actor.act(ids, envs.latest_obs)[0]
+        self._obs = envs.latest_obs
+        self._action, self._extras = actor.act(ids, self._obs)
         next_action = (
             action_after(step, self._action, actor, envs)
             if self._config.learns_next_action
@@ -176,5 +192,5 @@ class TransitionCollector(TransitionSource):
         lap("actor")
         envs.send(actor.in_env_units(self._action))
         lap("env")
-        add_step(out, self._config, obs, action, step, next_action)
+        add_step(out, self._config, obs, action, step, next_action, None, extras)
         lap("buffer")

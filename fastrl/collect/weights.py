@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.cuda.placement import HOST, Operand, Placement
+from fastrl.nets.critic import CriticMemory
 from fastrl.nets.policy import Policy
 
 
-def tensors_of(module: nn.Module) -> list[Tensor]:
-    return [each.detach() for each in (*module.parameters(), *module.buffers())]
+def tensors_of(*modules: nn.Module) -> list[Tensor]:
+    return [
+        each.detach() for module in modules for each in (*module.parameters(), *module.buffers())
+    ]
 
 
 class Weights:
@@ -42,21 +45,29 @@ class Weights:
 
 
 class PolicyCopy:
-    """`policy` follows the original's weights and statistics, version by version.
+    """`policy` follows the original's weights and statistics, version by version, as do `critics`.
 
     It is the original itself, unless it must be on the host and that is not, or it is
     `concurrent`: then the learner's thread publishes, and the actor's catches up between batches.
     """
 
-    def __init__(self, original: Policy, *, on_host: bool = True, concurrent: bool = False) -> None:
+    def __init__(
+        self,
+        original: Policy,
+        critics: CriticMemory | None = None,
+        *,
+        on_host: bool = True,
+        concurrent: bool = False,
+    ) -> None:
         place = HOST if on_host else original.place
-        self.policy, self.version = original, -1
+        originals = original, critics or CriticMemory()
+        (self.policy, self.critics), self.version = originals, -1
         if concurrent or place is not original.place:
-            self.policy = copy.deepcopy(original)
-            place.adopt(self.policy)
+            self.policy, self.critics = copy.deepcopy(originals)
+            place.adopt(self.policy, self.critics)
         self._source, self._own = (
-            Weights([] if self.policy is original else tensors_of(each), place)
-            for each in (original, self.policy)
+            Weights([] if self.policy is original else tensors_of(*each), place)
+            for each in (originals, (self.policy, self.critics))
         )
         self._published: tuple[int, Operand] = -1, None
 

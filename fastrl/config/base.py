@@ -1,15 +1,18 @@
-"""The settings that every algorithm has, and those of a separately tuned critic."""
+"""The settings that every algorithm has, and those of a critic of its own."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from fastrl.config.memory import Sequencing
 from fastrl.config.optimizer import LearningRateSchedule, OptimizerConfig, OptimizerKind
-from fastrl.config.settings import setting, settings_of
+from fastrl.config.settings import setting, settings_of, value_unless_redeclared
 from fastrl.errors import UsageError
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu"]
+Norm: TypeAlias = Literal["none", "layer", "batch"]
 CompileMode: TypeAlias = Literal["auto", "native", "aot", "jit", "off"]
 CPU_MODES = "native", "aot"
 Precision: TypeAlias = Literal["fp32", "bf16"]
@@ -76,6 +79,11 @@ class RunConfig:
 
     hidden: tuple[int, ...] = setting((64, 64), "Hidden layer widths.", low=1, high=MAX_WIDTH)
     activation: Activation = setting("tanh", "The activation function of the hidden layers.")
+    norm: Norm = setting("none", "The normalisation before each hidden layer's activation.")
+    residual: bool = setting(False, "A hidden layer as wide as the one before it adds to that.")
+    actor_keys: tuple[str, ...] | None = setting(
+        None, "The keys of the observation that the policy reads; none means all."
+    )
     normalize_obs: bool = setting(False, "Standardise vectors and pixels by running statistics.")
     normalizer_eps: float = setting(
         1e-8, "Added to the running variance of observations and returns.", low=1e-30
@@ -157,8 +165,7 @@ class RunConfig:
         object.__setattr__(self, "device", self.device.lower())
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise UsageError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
-        if len(self.hidden) > MAX_LAYERS:
-            raise UsageError(f"hidden has {len(self.hidden)} layers; the limit is {MAX_LAYERS}")
+        self._check_networks()
         if self.collect == "async" and (self.env_batch or 1) > self.num_envs:
             raise UsageError(f"env_batch {self.env_batch} is above num_envs {self.num_envs}")
         if self.target_return is not None and self.eval_every == 0:
@@ -168,8 +175,44 @@ class RunConfig:
         if not self.adapts_lr and any(each.schedule == "adaptive" for each in self.optimizers):
             raise UsageError("only ppo has the adaptive schedule; use constant, linear or cosine")
 
+    def _check_networks(self) -> None:
+        for name, widths in self.widths.items():
+            if len(widths) > MAX_LAYERS:
+                raise UsageError(f"{name} has {len(widths)} layers; the limit is {MAX_LAYERS}")
+        for name in "actor_keys", "critic_keys":
+            if self.network_setting(name) == ():
+                raise UsageError(f"{name} must name at least one key, or be none for all")
+        if self.network_setting("norm") == "batch":
+            if self.sequencing:
+                raise UsageError(
+                    "norm batch would make the state depend on the batch; with memory, use layer"
+                )
+            if self.rows_per_update < 2:
+                raise UsageError("norm batch needs at least 2 samples in each gradient step")
+
+    def network_setting(self, name: str) -> Any:
+        """One that a user's config may lack, or may have had first with another meaning."""
+        owner = CriticSettings if name.startswith("critic_") else RunConfig
+        return value_unless_redeclared(self, owner, name)
+
+    @property
+    def widths(self) -> dict[str, tuple[int, ...]]:
+        """Of the hidden layers, by the setting that gives them."""
+        own = self.network_setting("critic_hidden")
+        return {"hidden": self.hidden} | ({} if own is None else {"critic_hidden": own})
+
+    @property
+    def sequencing(self) -> Sequencing | None:
+        """None for a run without memory."""
+        return None
+
     def cautions(self) -> Iterator[str]:
         """Settings that are allowed, but probably not what was meant."""
+        pairs = (pair for each in self.widths.values() for pair in itertools.pairwise(each))
+        if self.network_setting("residual") and not any(a == b for a, b in pairs):
+            yield "residual has no effect without two hidden layers of one width in a row."
+        if self.network_setting("norm") != "none" and not any(self.widths.values()):
+            yield "norm has no effect without a hidden layer."
         if self.momentum and all(each.kind.startswith("adam") for each in self.optimizers):
             yield "momentum has no effect on Adam; it is for sgd and rmsprop."
         if self.retry_below is not None and not self.retry_seeds:
@@ -204,8 +247,17 @@ class RunConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class CriticSettings:
-    """A mixin for algorithms whose critic may have an optimizer of its own."""
+    """A mixin for algorithms whose critic may have a network and an optimizer of its own."""
 
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, "The critic's own hidden layer widths.", low=1, high=MAX_WIDTH
+    )
+    critic_keys: tuple[str, ...] | None = setting(
+        None, "The keys of the observation that the critic reads; none means all."
+    )
+    critic_encoder: str | None = setting(
+        None, "module:name of the critic's own function from the env's spec to an nn.Module."
+    )
     critic_optimizer: OptimizerKind | None = setting(None, "The critic's own optimizer.")
     critic_lr: float | None = setting(None, "The critic's own lr.", low=0)
     critic_lr_schedule: LearningRateSchedule | None = setting(None, "The critic's own lr_schedule.")

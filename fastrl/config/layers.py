@@ -12,12 +12,13 @@ from typing import Any
 from fastrl.config.base import MANY_ENVS, OPTION_TABLES, RunConfig
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
-from fastrl.config.registry import find_algorithm
+from fastrl.config.registry import find_algorithm, refuse_network_setting
 from fastrl.config.run_spec import NO_FILE, ConfigFile
 from fastrl.config.settings import NONE, OTHER_NAMES, respelt, settings_of
 from fastrl.errors import UsageError, unknown_name
 
 AUTO, DEFAULT, FOR_MANY_ENVS = "auto", "default", "many_envs"
+FOR_MEMORY = "memory."  # Begins the names of the tables that come first for a run with memory.
 # Whoever sets one of these has the env's own rewards in mind, so no preset rescales them.
 IN_REWARD_UNITS = {"reward_scale", "min_return", "max_return", "temperature"}
 
@@ -27,11 +28,15 @@ def presets_of(algo: str) -> dict[str, dict[str, Any]]:
     return tomllib.loads(source.read_text("utf-8")) if source.is_file() else {}
 
 
-def preset_for(algo: str, env: str, family: str | None, fallback: str = DEFAULT) -> str:
+def preset_for(
+    algo: str, env: str, family: str | None, fallback: str = DEFAULT, prefix: str = ""
+) -> str:
     """The first table that is named after the env, where * is any text; or else its family's."""
     tables, env_id = presets_of(algo), env.removeprefix("gym:").removeprefix("vec:")
-    own = (name for name in tables if fnmatchcase(env_id, name))
-    return next((name for name in (*own, family, fallback) if name in tables), NONE)
+    own = (
+        name for name in tables if name.startswith(prefix) and fnmatchcase(prefix + env_id, name)
+    )
+    return next((name for name in (*own, f"{prefix}{family}", fallback) if name in tables), NONE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +64,15 @@ class Layers:
         return NONE if self.file.is_complete else asked
 
     def choose_preset(self, env: str, family: str | None) -> str:
-        asked = self.asked_preset
-        return preset_for(self.algo, env, family) if asked == AUTO else asked
+        if (asked := self.asked_preset) != AUTO:
+            return asked
+        usual = preset_for(self.algo, env, family)
+        memory = self.keywords.get("memory", self.file.settings.get("memory"))
+        if str(memory).casefold() not in ("gru", "lstm"):
+            return usual
+        fallback = FOR_MEMORY + DEFAULT if usual == DEFAULT else usual
+        own = preset_for(self.algo, env, family, fallback, FOR_MEMORY)
+        return usual if own == NONE else own
 
     def preset_for_batch(self, usual: str, num_envs: int) -> str:
         has_many = num_envs >= MANY_ENVS and FOR_MANY_ENVS in presets_of(self.algo)
@@ -68,8 +80,8 @@ class Layers:
             FOR_MANY_ENVS if has_many and self.asked_preset == AUTO and usual != "atari" else usual
         )
 
-    def config(self, preset: str, num_envs: int | None = None) -> RunConfig:
-        """`num_envs` counts unless the user gave one."""
+    def config(self, preset: str, **found: Any) -> RunConfig:
+        """`found` are settings that the env calls for. They count unless the user gave others."""
         algorithm, file = find_algorithm(self.algo), self.file
         algo, declared = algorithm.name, settings_of(algorithm.config)
         if file.algo not in (None, algo):
@@ -77,11 +89,12 @@ class Layers:
                 f"{file.path} is for {file.algo}, not {algo}; change or remove its algo"
             )
         values: dict[str, Any] = {name: {} for name in OPTION_TABLES}
-        shipped = self._shipped(preset) | ({"num_envs": num_envs} if num_envs else {})
+        shipped = self._shipped(preset) | {name: x for name, x in found.items() if x}
         for layer, source in (shipped, None), (file.settings, file.path), (self.keywords, None):
             try:
                 for name, given in layer.items():
                     if name not in declared:
+                        refuse_network_setting(algorithm, name)
                         hint = OTHER_NAMES.get(name, "")
                         raise unknown_name(f"{algo} setting", name, declared, hint)
                     value = declared[name].convert(given)
@@ -106,7 +119,7 @@ class Layers:
         except UsageError as error:
             if preset == NONE:
                 raise
-            self.config(NONE, num_envs)  # This raises if the preset has no part in the fault.
+            self.config(NONE, **found)  # This raises if the preset has no part in the fault.
             raise UsageError(
                 f"{error}. Some of these values are from the preset {preset}, which --preset none "
                 "leaves out"

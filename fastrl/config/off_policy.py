@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from fastrl.config.base import MAX_STEPS, Activation, CriticSettings, RunConfig
+from fastrl.config.memory import ReplayMemorySettings, Sequencing
 from fastrl.config.optimizer import OptimizerConfig
 from fastrl.config.settings import setting
 from fastrl.config.workers import ReplayWorkerSettings
 from fastrl.errors import UsageError
 
 CriticLoss: TypeAlias = Literal["squared", "huber"]
+
+_FEW_SEQUENCES = 4
 
 DATASET_HELP = "Learn from this Minari dataset, recorded run or .npz; steps are then updates."
 
@@ -101,8 +104,32 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
                 "normalize_reward chooses the scale of rewards and values as the run goes; "
                 "leave out reward_scale, min_return and max_return, or give --no-normalize-reward"
             )
-        if self.buffer_size < (least := self.num_envs * self.n_step):
-            raise UsageError(f"buffer_size must be at least num_envs times n_step, {least:,}")
+        if sequencing := self.sequencing:
+            self._check_memory(sequencing)
+        if self.buffer_size < (least := self.num_envs * self.window):
+            steps = "burn_in plus sequence_length" if sequencing else "n_step"
+            raise UsageError(f"buffer_size must be at least num_envs times {steps}, {least:,}")
+
+    def _check_memory(self, sequencing: Sequencing) -> None:
+        obstacles = {
+            "a dataset, which holds no states to begin sequences from": self.is_offline,
+            "prefill, which holds no states to begin sequences from": self.prefill,
+            "her, which relabels single transitions": self.her,
+            "parameter_noise, whose perturbed policy would need a state too": self.parameter_noise,
+            "target sarsa": self.learns_next_action,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise UsageError(f"memory does not work with {obstacle}; leave one of the two out")
+        if self.n_step > sequencing.length:
+            raise UsageError(
+                f"n_step {self.n_step} is above sequence_length {sequencing.length}, "
+                "and rewards are summed within a sequence"
+            )
+
+    @property
+    def window(self) -> int:
+        """The steps in a row that one draw from the replay buffer reads."""
+        return self.sequencing.steps if self.sequencing else self.n_step
 
     @property
     def is_offline(self) -> bool:
@@ -128,6 +155,13 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
 
     def cautions(self) -> Iterator[str]:
         yield from super().cautions()
+        if (sequencing := self.sequencing) and sequencing.per_batch(
+            self.batch_size
+        ) < _FEW_SEQUENCES:
+            yield (
+                f"batch_size counts transitions, so {self.batch_size:,} are few sequences of "
+                f"{sequencing.length:,} steps. Raise --batch-size, and --train-every with it."
+            )
         if self.dataset is None and not self.updates_due(self.steps):
             yield (
                 f"This run will not learn: its {self.steps:,} steps end before the first update, "
@@ -143,7 +177,7 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(OffPolicyConfig):
+class DQNConfig(ReplayMemorySettings, OffPolicyConfig):
     """Deep Q-learning."""
 
     target: Literal["max", "double", "sarsa"] = setting(
@@ -170,6 +204,10 @@ class DQNConfig(OffPolicyConfig):
     def learns_next_action(self) -> bool:
         return self.target == "sarsa"
 
+    @property
+    def sequencing(self) -> Sequencing | None:
+        return self.in_replay(1)
+
     def cautions(self) -> Iterator[str]:
         yield from super().cautions()
         if self.target_every is None and self.tau == 1:
@@ -182,7 +220,7 @@ class DQNConfig(OffPolicyConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContinuousConfig(CriticSettings, OffPolicyConfig):
+class ContinuousConfig(ReplayMemorySettings, CriticSettings, OffPolicyConfig):
     critics: int = setting(2, "Q-networks, of which targets take the lowest.", low=1, high=16)
     critic_tau: float | None = setting(None, "The critic's own tau.", above=0, high=1)
     gaussian_noise: float = setting(
@@ -196,6 +234,10 @@ class ContinuousConfig(CriticSettings, OffPolicyConfig):
     @property
     def optimizers(self) -> list[OptimizerConfig]:
         return self.with_critics(self.main_optimizer)
+
+    @property
+    def sequencing(self) -> Sequencing | None:
+        return self.in_replay(1 + self.critics)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,3 +273,7 @@ class SACConfig(ContinuousConfig):
     value_network: bool = setting(
         False, "Bootstrap from a state-value network, as first published."
     )
+
+    @property
+    def sequencing(self) -> Sequencing | None:
+        return self.in_replay(1 + self.critics + self.value_network)

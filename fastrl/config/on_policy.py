@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fastrl.config.base import MANY_ENVS, CriticSettings, RunConfig
+from fastrl.config.memory import MemorySettings, Sequencing
 from fastrl.config.optimizer import OptimizerConfig, OptimizerKind, Schedule
 from fastrl.config.settings import setting
 from fastrl.config.workers import WorkerSettings
@@ -52,13 +53,32 @@ class OnPolicyConfig(CriticSettings, RolloutConfig):
     optimizer_eps: float = 1e-5
     max_grad_norm: float | None = 0.5
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in "critic_hidden", "critic_keys", "critic_encoder":
+            if self.shared_trunk and self.network_setting(name) is not None:
+                raise UsageError(
+                    f"{name} is for a critic with a trunk of its own; give --no-shared-trunk"
+                )
+
     @property
     def optimizers(self) -> list[OptimizerConfig]:
         return self.with_critics(self.main_optimizer)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(OnPolicyConfig):
+class RecurrentOnPolicyConfig(MemorySettings, OnPolicyConfig):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.in_rollouts(self.horizon, 1)  # Checks the length.
+
+    @property
+    def sequencing(self) -> Sequencing | None:
+        return self.in_rollouts(self.horizon, 1 if self.shared_trunk else 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(RecurrentOnPolicyConfig):
     """Proximal policy optimisation."""
 
     minibatch_size: int = setting(256, "The most samples in one gradient step.", low=1)
@@ -78,7 +98,7 @@ class PPOConfig(OnPolicyConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2CConfig(OnPolicyConfig):
+class A2CConfig(RecurrentOnPolicyConfig):
     """Synchronous advantage actor-critic."""
 
     horizon: int = 5

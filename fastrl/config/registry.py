@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-from fastrl.config.base import RunConfig
+from fastrl.config.base import CriticSettings, RunConfig
+from fastrl.config.memory import ReplayMemorySettings
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.off_policy import DDPGConfig, DQNConfig, OffPolicyConfig, SACConfig, TD3Config
 from fastrl.config.offline import BCConfig, CQLConfig, TD3BCConfig
 from fastrl.config.on_policy import A2CConfig, A3CConfig, PPOConfig, RolloutConfig
 from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
-from fastrl.config.settings import respelt
+from fastrl.config.settings import respelt, settings_of
 from fastrl.errors import UsageError, unknown_name
 from fastrl.spec import BoxActions, EnvSpec, MixedActions
 
@@ -53,6 +54,16 @@ def register(algorithm: Algorithm) -> None:
     if not issubclass(algorithm.config, RolloutConfig | OffPolicyConfig | BCConfig | MAMLConfig):
         raise UsageError("an algorithm's config must derive from one such as OnPolicyConfig")
     ALGORITHMS[algorithm.name] = algorithm
+
+
+def refuse_network_setting(algorithm: Algorithm, name: str) -> None:
+    """Raises for a setting of memory or critics that only other algorithms have, and names them."""
+    if name in settings_of(ReplayMemorySettings) | settings_of(CriticSettings):
+        offline = CQLConfig, TD3BCConfig
+        online = (each for each in ALGORITHMS.values() if each.config not in offline)
+        others = [each.name for each in online if name in settings_of(each.config)]
+        if name not in settings_of(algorithm.config):
+            raise UsageError(f"{algorithm.name} has no {name}; these do: {', '.join(others)}")
 
 
 def find_algorithm(name: str) -> Algorithm:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -77,7 +78,8 @@ class Setting:
     def _convert(self, value: Any, hint: Any) -> Any:
         origin, arguments = get_origin(hint), get_args(hint)
         if NoneType in arguments:
-            if value is None or (isinstance(value, str) and value.casefold() == NONE):
+            word = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+            if value is None or (isinstance(word, str) and word.casefold() == NONE):
                 return None
             return self._convert(value, arguments[0])
         if origin is Literal:
@@ -141,3 +143,22 @@ def settings_of(config_type: type) -> dict[str, Setting]:
         )
         for field in dataclasses.fields(config_type)
     }
+
+
+def value_unless_redeclared(config: object, owner: type, name: str) -> Any:
+    """A setting of `owner`, or its default if the config has none or its own by that name.
+
+    A user's config may have had the name before fastrl did, and means something else by it.
+    """
+    config_type: type = type(config)
+    if _is_inherited(config_type, owner, name):
+        return getattr(config, name)
+    return getattr(owner, name)
+
+
+@cache
+def _is_inherited(config_type: type, owner: type, name: str) -> bool:
+    if not issubclass(config_type, owner):
+        return False
+    theirs, ours = (settings_of(each)[name] for each in (config_type, owner))
+    return (theirs.type, theirs.rule) == (ours.type, ours.rule)

@@ -32,6 +32,7 @@ _LEAVING_TORCH = Tensor.numpy, Tensor.tolist, Tensor.__array__
 _MAKING_FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _is_recording = ContextVar("is_recording", default=False)
 _is_paused = ContextVar("is_paused", default=False)
+_loop_keeper: "ContextVar[_Recorder | None]" = ContextVar("loop_keeper", default=None)
 
 
 class CaptureError(RuntimeError):
@@ -54,6 +55,19 @@ class Call(NamedTuple):
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.operation.tags
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """The operation of a call that runs other calls several times. It is given whole buffers."""
+
+    calls: list[Call]
+    times: int
+    buffers: list[Buffer]  # What those calls know its arguments as. Their other buffers are theirs.
+    strides: list[int]  # The bytes by which the views of each move on, from one turn to the next.
+
+    tags = ()
+    namespace = "fastrl"
 
 
 @dataclass(frozen=True)
@@ -80,16 +94,19 @@ class Capture:
         return f"{layouts}\n{self.graph.code}"
 
 
-def capture(step: Callable[[], Any], *, keep_result: bool = False) -> Capture:
+def capture(
+    step: Callable[[], Any], *, keep_result: bool = False, keep_loops: bool = False
+) -> Capture:
     """Runs `step` to record it, then undoes all that it wrote and drew.
 
     A tensor that the step makes and keeps, such as a `.grad`, is refilled by every call. The step
     is then run again, to see that it does not carry state in such tensors.
+    With `keep_loops`, each `scan` becomes one `Repeat`, and is otherwise unrolled.
     """
     kept_earlier: set[UntypedStorage] = set()
     for _ in range(_MOST_RECORDINGS):
         recorder = _Recorder()
-        result = recorder.record(step, keep_result)
+        result = recorder.record(step, keep_result, keep_loops)
         if any(recorder.writes(storage) for storage in kept_earlier):
             raise CaptureError("it makes a tensor on its first call that later calls update")
         kept = recorder.adopt_kept_tensors()
@@ -104,6 +121,20 @@ def capture(step: Callable[[], Any], *, keep_result: bool = False) -> Capture:
 
 
 is_recording = _is_recording.get  # On this thread.
+
+
+def keeps_loops() -> bool:
+    return _loop_keeper.get() is not None
+
+
+@contextmanager
+def repeating(times: int, stepped: list[Tensor], *, reverse: bool) -> Iterator[None]:
+    """The block is a loop's first turn. By its end, `stepped` lists what the turns move along."""
+    recorder = _loop_keeper.get()
+    assert recorder
+    first = len(recorder.calls)
+    yield
+    recorder.fold(first, times, stepped, -1 if reverse else 1)
 
 
 @contextmanager
@@ -151,15 +182,33 @@ class _Recorder:
         self._undoing = ExitStack()
         self._states_drawn_from: set[bytes] = set()
 
-    def record(self, step: Callable[[], Any], keep_result: bool) -> Any:
+    def record(self, step: Callable[[], Any], keep_result: bool, keep_loops: bool) -> Any:
         # The lock is for the generator, and for flags of modes that all of torch's threads share.
         # Without the last context, a GPU's backward pass would run on another thread.
         with LOCK, self._undoing, torch.autograd.set_multithreading_enabled(False):
             self._undoing.callback(_is_recording.reset, _is_recording.set(True))
+            keeper = self if keep_loops else None
+            self._undoing.callback(_loop_keeper.reset, _loop_keeper.set(keeper))
             self._undoing.enter_context(_outside_inference_mode())
             with _FunctionGuard(), internals.intercepting(self._run):
                 result = step()
             return mapped(Tensor, self._refilled_copy, result) if keep_result else None
+
+    def fold(self, first: int, times: int, stepped: list[Tensor], direction: int) -> None:
+        """Puts one `Repeat` in the place of the calls from `first` on."""
+        body, self.calls = self.calls[first:], self.calls[:first]
+        moving = map(self._view_of, stepped)
+        strides = {v.buffer: direction * v.strides[0] * v.dtype.itemsize for v in moving}
+        own: set[Buffer] = set()
+        for call in body:
+            given = {view.buffer for view in leaves(View, (call.args, call.kwargs))}
+            own |= {view.buffer for view in leaves(View, call.result)} - given - strides.keys()
+        used = dict.fromkeys(view.buffer for call in body for view in call.views)
+        wholes = {b: View(b, torch.uint8, 0, (b.nbytes,), (1,)) for b in used if b not in own}
+        written = {view.buffer for call in body for view in call.written}
+        repeat = Repeat(body, times, list(wholes), [strides.get(each, 0) for each in wholes])
+        changed = [view for buffer, view in wholes.items() if buffer in written]
+        self.calls.append(Call(repeat, tuple(wholes.values()), {}, None, changed))
 
     def reads(self, storage: UntypedStorage) -> bool:
         return storage in self._buffers

@@ -137,7 +137,7 @@ class RunPool:
             {"env_threads": usable_cores() // self._at_once} if has_share else {}
         )
         # The user's code may keep state, which one run must not inherit from another.
-        has_code = job.encoder is not None or job.goal_reward or job.callbacks
+        has_code = job.has_encoder or job.goal_reward or job.callbacks
         names = job.run_spec.env, config.eval_env or ""
         self._may_reuse = not (has_code or any(map(runs_user_code, names)))
         self._workers: list[_RunProcess] = []

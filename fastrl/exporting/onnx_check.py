@@ -5,8 +5,9 @@ import torch
 
 from fastrl.errors import UsageError, require
 from fastrl.nets.distributions import ActionValues, Categorical, Mixed, forbid
-from fastrl.nets.inputs import as_tensors
+from fastrl.nets.inputs import Tensors, as_tensors
 from fastrl.nets.policy import Policy
+from fastrl.nets.recall import from_state
 from fastrl.spec import (
     MASK_KEY,
     SOLE_KEY,
@@ -20,6 +21,14 @@ BATCH_SIZES = 1, 3, 64
 TOLERANCE = 1e-4  # Two runtimes sum within a matmul in different orders.
 
 
+def state_names(policy: Policy) -> list[str]:
+    """Of the input and the output that a policy with memory has, which no key may have too."""
+    names = ["state_in", "state_out"] if policy.has_memory else []
+    while any(name in policy.spec.fields for name in names):
+        names = [f"{name}_" for name in names]
+    return names
+
+
 def require_agreement(model: bytes, policy: Policy) -> None:
     onnxruntime = require("onnxruntime")
     options = onnxruntime.SessionOptions()
@@ -27,19 +36,37 @@ def require_agreement(model: bytes, policy: Policy) -> None:
     options.log_severity_level = 4  # Its errors arrive as exceptions too.
     rng = np.random.default_rng(0)
     batches = [likely_observations(policy, rng, rows) for rows in BATCH_SIZES]
+    states: list[Array | None] = [None] * len(batches)
+    if policy.has_memory:
+        shapes = (policy.initial_state(rows).shape for rows in BATCH_SIZES)
+        states = [rng.uniform(-1, 1, shape).astype(np.float32) for shape in shapes]
     try:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        answers = [session.run(None, obs) for obs in batches]
+        answers = [
+            session.run(None, obs | dict.fromkeys(state_names(policy)[:1], state))
+            for obs, state in zip(batches, states, strict=True)
+        ]
     except Exception as error:  # Its own have no other common base.
         raise UsageError(f"onnxruntime cannot run the exported policy: {error}") from error
     spec = policy.spec
-    for obs, outputs in zip(batches, answers, strict=True):
-        acted = policy.act(obs if spec.is_dict else obs[SOLE_KEY], mask=obs.get(MASK_KEY))
+    for obs, state, outputs in zip(batches, states, answers, strict=True):
+        raw = obs if spec.is_dict else obs[SOLE_KEY]
+        acted = policy.act(raw, mask=obs.get(MASK_KEY), state=state)
+        if state is not None:
+            (acted, after), theirs = acted, outputs.pop()
+            if theirs.shape != after.shape or not np.allclose(theirs, after, TOLERANCE, TOLERANCE):
+                raise UsageError(
+                    "the exported policy acts differently, so it was not written: for a batch of "
+                    f"{len(state)}, onnxruntime gives another next state"
+                )
+        tensors = from_state(
+            as_tensors(obs), None if state is None else torch.tensor(state)[:, None]
+        )
         for part, found in zip(spec.parts_or_whole(), outputs, strict=True):
             expected = part.of(acted)
             if found.shape != expected.shape:
                 difference = f"shape {found.shape} in place of {expected.shape}"
-            elif (wrong := ~_agrees(policy, part, obs, found, expected)).any():
+            elif (wrong := ~_agrees(policy, part, tensors, found, expected)).any():
                 difference = f"{found[wrong.argmax()]} in place of {expected[wrong.argmax()]}"
             else:
                 continue
@@ -81,9 +108,7 @@ def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> 
     return obs
 
 
-def _agrees(
-    policy: Policy, part: ActionPart, obs: Observations, found: Array, expected: Array
-) -> Array:
+def _agrees(policy: Policy, part: ActionPart, obs: Tensors, found: Array, expected: Array) -> Array:
     """bool [N]."""
     actions, rounding = part.actions, found.dtype
     found, expected = (each.reshape(len(each), -1) for each in (found, expected))
@@ -98,17 +123,16 @@ def _agrees(
 
 
 @torch.no_grad()
-def _is_as_good(policy: Policy, part: ActionPart, obs: Observations, indices: Array) -> Array:
+def _is_as_good(policy: Policy, part: ActionPart, obs: Tensors, indices: Array) -> Array:
     """Rounding decides between two choices that score the same, and either is right."""
-    tensors = as_tensors(obs)
-    distribution = policy(tensors)
+    distribution = policy(obs)
     if isinstance(distribution, Mixed):
         distribution = distribution.choices
     if isinstance(distribution, Categorical):
         choices = distribution.log_probs[part.columns]
     else:
         assert isinstance(distribution, ActionValues)
-        choices = [forbid(distribution.values, tensors.get(MASK_KEY))]
+        choices = [forbid(distribution.values, obs.get(MASK_KEY))]
     is_good = np.ones(len(indices), bool)
     for scores, index in zip(choices, indices.T, strict=True):
         best = scores.amax(1, keepdim=True)

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.errors import UsageError, require
-from fastrl.exporting.onnx_check import require_agreement
+from fastrl.exporting.onnx_check import require_agreement, state_names
 from fastrl.files import written_whole
 from fastrl.nets.action_mapping import ActionMapping
 from fastrl.nets.policy import Policy
-from fastrl.spec import ActionPart, DiscreteActions, EnvSpec
+from fastrl.nets.recall import Recall, Recalled
+from fastrl.spec import ActionPart, DiscreteActions
 from fastrl.version import __version__
 
 FORMAT = 1
@@ -29,7 +30,7 @@ class StandalonePolicy(nn.Module):
     """All that `Policy.act` computes, as tensor operations that can be traced.
 
     Raw observations, one tensor for each of `keys` -> deterministic actions for the env, one
-    tensor for each of `parts`.
+    tensor for each of `parts`. With memory, the state comes last on both sides.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -40,8 +41,13 @@ class StandalonePolicy(nn.Module):
         self.eval()
 
     def forward(self, fields: list[Tensor]) -> list[Tensor]:
-        action = self.policy(dict(zip(self.keys, fields, strict=True))).sample(None)[0]
-        return [part(action) for part in self.parts]
+        obs = dict(zip(self.keys, fields, strict=False))
+        recall = Recall(fields[-1].unsqueeze(1)) if self.policy.has_memory else None
+        action = self.policy(Recalled(obs, recall) if recall else obs).sample(None)[0]
+        return [
+            *(part(action) for part in self.parts),
+            *(recall.reached.values() if recall else ()),
+        ]
 
 
 class _EnvActions(nn.Module):
@@ -84,11 +90,12 @@ def write_onnx(path: Path, policy: Policy) -> None:
         require(library)
     with written_whole(path) as file:
         model = _traced(policy)
-        _name_values(model.graph, policy.spec)
+        _name_values(model.graph, policy)
         model.producer_name, model.producer_version = "fastrl", __version__
         # JSON has no infinity, and other languages' parsers hold to that.
         spec = json.loads(json.dumps(policy.spec.to_json()), parse_constant=lambda _: None)
-        model.metadata_props["fastrl"] = json.dumps({"format": FORMAT, "spec": spec})
+        memory = {"state": state_names(policy)} if policy.has_memory else {}
+        model.metadata_props["fastrl"] = json.dumps({"format": FORMAT, "spec": spec} | memory)
         content = require("onnxscript").ir.to_proto(model).SerializeToString()
         require_agreement(content, policy)
         file.write(content)
@@ -97,6 +104,7 @@ def write_onnx(path: Path, policy: Policy) -> None:
 def _traced(policy: Policy) -> Any:
     # Tracing takes a batch of 1 for a constant.
     example = [torch.from_numpy(blank) for blank in policy.spec.zeros(2).values()]
+    example += [torch.from_numpy(policy.initial_state(2))] if policy.has_memory else []
     batch = torch.export.Dim.DYNAMIC
     try:
         with _quiet():
@@ -118,17 +126,19 @@ def _traced(policy: Policy) -> Any:
     return program.model
 
 
-def _name_values(graph: Any, spec: EnvSpec) -> None:
+def _name_values(graph: Any, policy: Policy) -> None:
     """Any text may be a key, so the graph's other values make way."""
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
     graph.metadata_props.clear()
-    names = list(spec.zeros())  # Of the inputs, and then the outputs.
+    spec, state = policy.spec, state_names(policy)
+    names = [*spec.zeros(), *state[:1]]  # Of the inputs, and then the outputs.
     for part in spec.parts_or_whole():
         output = ".".join(map(str, ("action", *part.path)))
         while output in names:
             output += "_"
         names.append(output)
+    names += state[1:]
     inner = [*graph.initializers.values(), *(v for n in graph.all_nodes() for v in n.outputs)]
     taken = {*names, *(value.name for value in inner)}
     for value in inner:

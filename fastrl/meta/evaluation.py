@@ -53,7 +53,10 @@ class Adapter:
         self._policy = policy
         self._config = config
         self._family = family = open_family(source, config)
-        if family.spec.with_stacks_as_vectors() != policy.spec.with_stacks_as_vectors():
+        if (
+            family.spec.with_only(policy.spec.fields).with_stacks_as_vectors()
+            != policy.spec.with_stacks_as_vectors()
+        ):
             raise UsageError(
                 f"the policy is for {policy.spec}, but {family.name} has {family.spec}"
             )

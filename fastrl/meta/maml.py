@@ -264,6 +264,10 @@ class MAML:
         for _ in range(config.epochs if config.outer_step == "ppo" else 1):
             self._step()
             self.gradient_steps += 1
+        if config.network_setting("norm") == "batch":
+            first = self.batches[0]
+            played = {key: values[first.valid] for key, values in first.obs.items()}
+            self.policy.trunk.follow_batch_statistics(self.policy.inputs(played))
         self.meter.require_finite()
 
     def pop_metrics(self) -> dict[str, float]:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from fastrl.config.base import Activation
+from fastrl.config.base import Activation, Norm
+from fastrl.config.memory import MemoryKind
 from fastrl.errors import UsageError
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.trunk import NetworkSpec
@@ -18,6 +19,10 @@ class Architecture:
     dueling: bool = False
     candidates: str | None = None  # The field that describes each action. Only the head sees it.
     inner_rates: bool = False  # The policy carries the step sizes with which MAML adapts it.
+    norm: Norm = "none"
+    residual: bool = False
+    memory: MemoryKind = "none"
+    memory_size: int = 0
 
     def actor(self, env: EnvSpec, encoder: Encoder | None) -> NetworkSpec:
         keys = tuple(key for key in env.fields if key != self.candidates)
@@ -29,4 +34,8 @@ class Architecture:
             encoder=encoder,
             hidden=self.hidden,
             activation=self.activation,
+            norm=self.norm,
+            residual=self.residual,
+            memory=self.memory,
+            memory_size=self.memory_size,
         )

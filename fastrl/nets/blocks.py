@@ -5,30 +5,44 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from fastrl.config.base import Activation
+from fastrl.config.base import Activation, Norm
 from fastrl.errors import UsageError
 from fastrl.torch_state import PassingGenerator, current_generator
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+NORMS = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
 MAX_WEIGHTS = 250_000_000
 
 
 class DenseBlock(nn.Linear):
-    """A linear layer and its activation. [B, inputs] -> [B, outputs]."""
+    """A linear layer, any normalisation, and the activation. [B, inputs] -> [B, outputs]."""
 
-    def __init__(self, inputs: int, outputs: int, activation: Activation) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, activation: Activation, norm: Norm, *, adds_input: bool
+    ) -> None:
         with PassingGenerator():
             super().__init__(inputs, outputs)
+        self.norm = None if norm == "none" else NORMS[norm](outputs)
         self.activate = ACTIVATIONS[activation]()
+        self.adds_input = adds_input
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.activate(super().forward(features))
+        mixed = super().forward(features)
+        activated = self.activate(mixed if self.norm is None else self.norm(mixed.float()))
+        return features + activated if self.adds_input else activated
 
 
-def hidden_blocks(widths: Sequence[int], activation: Activation) -> list[nn.Module]:
-    """A block for each step from one of these widths to the next."""
+def hidden_blocks(
+    widths: Sequence[int], activation: Activation, norm: Norm = "none", *, residual: bool = False
+) -> list[nn.Module]:
+    """A block for each step from one of these widths to the next. The first is never residual."""
     _require_size(widths)
-    return [DenseBlock(*pair, activation) for pair in itertools.pairwise(widths)]
+    return [
+        DenseBlock(
+            *pair, activation, norm, adds_input=residual and index > 0 and pair[0] == pair[1]
+        )
+        for index, pair in enumerate(itertools.pairwise(widths))
+    ]
 
 
 def dense(inputs: int, outputs: int) -> nn.Linear:

@@ -3,12 +3,15 @@
 import functools
 import re
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from fastrl.cuda.placement import Placed
 from fastrl.nets.blocks import dense
 from fastrl.nets.inputs import Inputs, Tensors
+from fastrl.nets.memory import Memory
 from fastrl.nets.trunk import Trunk
 
 
@@ -38,6 +41,24 @@ class Critics(nn.Module):
 
     def min_q(self, prepared: Tensors, action: Tensor | None = None) -> Tensor:
         return functools.reduce(torch.minimum, self(prepared, action))
+
+
+class CriticMemory(Placed):
+    """Moves the critics' states along as a policy acts, so that theirs are stored with its own."""
+
+    def __init__(self, critics: Iterable[Critics] = ()) -> None:
+        super().__init__()
+        remembering = [(c.inputs, t) for c in critics for t in c.trunks if _has_own_memory(t)]
+        self.inputs = nn.ModuleList(inputs for inputs, _ in remembering)
+        self.trunks = nn.ModuleList(trunk for _, trunk in remembering)
+
+    def forward(self, obs: Tensors) -> None:
+        for inputs, trunk in zip(self.inputs, self.trunks, strict=True):
+            cast(Trunk, trunk).encode(inputs(obs))
+
+
+def _has_own_memory(trunk: nn.Module) -> bool:
+    return isinstance(trunk.memory, Memory) and trunk.memory.index > 0
 
 
 def has_critic_layers(tensor_names: Iterable[str]) -> bool:

@@ -35,7 +35,8 @@ class StandardEncoder(nn.Module):
 class UserEncoder(nn.Module):
     """Gives the user's module a tensor, or a dict if the environment gives dicts."""
 
-    def __init__(self, inputs: Inputs, encoder: Encoder) -> None:
+    def __init__(self, inputs: Inputs, encoder: Encoder, role: str = "encoder") -> None:
+        """`role` is the setting that gave it."""
         super().__init__()
         self.is_dict = inputs.spec.is_dict
         example = inputs.example()
@@ -49,15 +50,15 @@ class UserEncoder(nn.Module):
         except Exception as error:
             shapes = ", ".join(f"{key} {list(part.shape)}" for key, part in example.items())
             raise UsageError(
-                "encoder must be an nn.Module, or a function from the env's spec to one, that "
+                f"{role} must be an nn.Module, or a function from the env's spec to one, that "
                 f"accepts a batch like {shapes}; it raised {error!r}"
             ) from error
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             found = list(features.shape) if isinstance(features, Tensor) else type(features)
-            raise UsageError(f"encoder must give [2, features] for a batch of 2, not {found}")
+            raise UsageError(f"{role} must give [2, features] for a batch of 2, not {found}")
 
     def forward(self, prepared: Tensors) -> Tensor:
-        return self.module(prepared if self.is_dict else prepared[SOLE_KEY])
+        return self.module(dict(prepared) if self.is_dict else prepared[SOLE_KEY])
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.nets.normalizer import Normalizer, standardised
+from fastrl.nets.recall import Recalled
 from fastrl.spec import GOAL_KEYS, Array, EnvSpec, FieldSpec, Observations
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -59,7 +60,8 @@ class Inputs(nn.Module):
 
     def forward(self, obs: Tensors) -> Tensors:
         images = {key: self._image(key, obs[key]) for key in self.image_keys}
-        return self._vectors(obs) | self._categories(obs) | images
+        prepared = self._vectors(obs) | self._categories(obs) | images
+        return Recalled(prepared, obs.recall) if isinstance(obs, Recalled) else prepared
 
     def observe(self, obs: Observations, valid: Array | None = None) -> None:
         """Updates the running statistics, if any, with a batch."""

@@ -1,5 +1,6 @@
 """The network that acts, with all that it needs to do so: normaliser and action mapping."""
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fastrl.config.base import CompileMode
 from fastrl.cuda.placement import Placed
+from fastrl.errors import UsageError
 from fastrl.nets.action_mapping import ActionMapping
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.distributions import Distribution
@@ -15,9 +17,12 @@ from fastrl.nets.encoders import Encoder
 from fastrl.nets.heads import HEADS
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.precision import full_precision
-from fastrl.nets.raw_observations import to_batch
+from fastrl.nets.raw_observations import to_batch, to_state
+from fastrl.nets.recall import HOW_TO_ACT, Recall, Recalled, without_skipped
 from fastrl.nets.trunk import Trunk
 from fastrl.spec import Array, EnvSpec, Observations
+
+_NO_MEMORY = "this policy has no memory, and so no state; call `actions = policy.act(obs)`"
 
 
 class Policy(Placed):
@@ -46,8 +51,21 @@ class Policy(Placed):
         """A run that compiles its updates has accepted that its encoder is recorded."""
         self.may_record |= mode != "off"
 
+    @property
+    def has_memory(self) -> bool:
+        return self.trunk.memory is not None
+
+    def initial_state(self, n: int | None = None) -> Array:
+        """What a policy with memory begins episodes from: zeros [n, S], or [S] for a lone env."""
+        if self.trunk.memory is None:
+            raise UsageError(_NO_MEMORY)
+        if n is not None and (isinstance(n, bool) or not isinstance(n, Integral) or n < 1):
+            raise UsageError(f"initial_state takes the number of envs, 1 or more, not {n!r}")
+        size = self.trunk.memory.state_size
+        return np.zeros(size if n is None else (n, size), np.float32)
+
     def forward(self, obs: Tensors) -> Distribution:
-        return self.head(self.trunk(self.inputs(obs)), obs)
+        return self.head(self.trunk(self.inputs(obs)), without_skipped(obs))
 
     def sample(self, obs: Tensors, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """As `step`, on tensors."""
@@ -60,24 +78,43 @@ class Policy(Placed):
         mask: Any = None,
         deterministic: bool = True,
         rng: np.random.Generator | None = None,
+        state: Any = None,
+        reset: Any = None,
     ) -> Any:
         """Actions that the environment accepts, for a batch of raw observations or a single one.
 
         Legal actions come in `mask`, or in `obs["action_mask"]`. With `deterministic=False`
         actions are sampled, from `rng` if it is given. A Dict or Tuple of actions comes as one.
+
+        A policy with memory takes its `state`, and gives the actions and the next state. Where
+        `reset` is true, an episode begins with this observation, and the state is set aside.
         """
+        if self.has_memory and state is None:
+            raise UsageError(HOW_TO_ACT)
+        if not self.has_memory and (state is not None or reset is not None):
+            raise UsageError(_NO_MEMORY)
         batch, single = to_batch(self.spec, obs, mask)
         rows = len(next(iter(batch.values())))
         noise = None if deterministic else self.draw_noise(np.random.default_rng(rng), rows)
         with full_precision(self.place.device.type):
-            actions = self.mapping.to_env(self.step(batch, noise)[0])
-        return self.spec.nested_actions(actions[0] if single else actions)
+            recall = None
+            if self.trunk.memory is not None:
+                before = to_state(state, reset, rows, self.trunk.memory.state_size)
+                recall = Recall(self.place.tensor(before[:, None]))
+            actions = self.mapping.to_env(self.step(batch, noise, recall)[0])
+        nested = self.spec.nested_actions(actions[0] if single else actions)
+        if recall is None:
+            return nested
+        return nested, self.place.read(recall.state_after()).reshape(np.shape(state))
 
     @torch.no_grad()
-    def step(self, obs: Observations, noise: Array | None) -> tuple[Array, Array]:
+    def step(
+        self, obs: Observations, noise: Array | None, recall: Recall | None = None
+    ) -> tuple[Array, Array]:
         """Actions as learners see them, [N, width], and their log-probabilities, [N]."""
         place = self.place
         tensors = {key: place.tensor(values) for key, values in obs.items()}
+        tensors = tensors if recall is None else Recalled(tensors, recall)
         action, log_prob = self.sample(tensors, None if noise is None else place.tensor(noise))
         return place.read(action), place.read(log_prob)
 

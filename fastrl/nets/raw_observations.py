@@ -1,5 +1,6 @@
-"""Checks the observations that a user hands to a policy, and puts them in its form."""
+"""Checks the observations and state that a user hands a policy, and puts them in its form."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +56,23 @@ def _to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
         field = spec.fields.get(key)
         batch[key] = _checked_field(key, values, field) if field else _checked_mask(values, spec)
     return batch, single
+
+
+def to_state(state: Any, reset: Any, rows: int, size: int) -> Array:
+    """float32 [rows, size], with zeros where `reset` is true."""
+    values = _to_array("state", state)
+    if values.shape not in ((rows, size), (size,) if rows == 1 else None):
+        raise UsageError(
+            f"state has shape {values.shape}; for {rows} observations the policy expects "
+            f"{(rows, size)}, as `policy.initial_state({rows})` has"
+        )
+    starts = _to_array("reset", False if reset is None else reset)
+    if starts.shape not in ((), (rows,)) or not np.isin(starts, (0, 1)).all():
+        raise UsageError(
+            f"reset must be true or false, once or for each of the {rows} observations, "
+            f"not {reprlib.repr(reset)}"
+        )
+    return np.where(starts.reshape(-1, 1), 0, values.reshape(rows, size)).astype(np.float32)
 
 
 def _flatten(obs: Any, prefix: str = "") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The body of every network: an encoder, then a list of blocks."""
+"""The body of every network: an encoder, then a list of blocks, with any memory among them."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from fastrl.config.base import Activation
+from fastrl.config.base import Activation, Norm
+from fastrl.config.memory import MemoryKind
 from fastrl.nets.blocks import hidden_blocks, init_orthogonal
 from fastrl.nets.encoders import Encoder, StandardEncoder, UserEncoder
 from fastrl.nets.inputs import Inputs, Tensors
+from fastrl.nets.memory import Memory
 from fastrl.nets.precision import hidden_precision
+from fastrl.nets.recall import recall_of
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import lending_generator
 
@@ -26,6 +29,14 @@ class NetworkSpec:
     encoder: Encoder | None
     hidden: tuple[int, ...]
     activation: Activation
+    norm: Norm = "none"
+    residual: bool = False
+    memory: MemoryKind = "none"
+    memory_size: int = 0
+    encoder_role: str = "encoder"  # The setting that gave the encoder, for errors.
+
+    def blocks(self, widths: list[int]) -> list[nn.Module]:
+        return hidden_blocks(widths, self.activation, self.norm, residual=self.residual)
 
     def make_inputs(self, env: EnvSpec) -> Inputs:
         fields = {key: env.fields[key] for key in self.keys}
@@ -33,37 +44,77 @@ class NetworkSpec:
 
 
 class Trunk(nn.Module):
-    """Prepared observations, and `extra` more columns such as an action -> [B, width]."""
+    """Prepared observations, and `extra` more columns such as an action -> [B, width].
 
-    def __init__(self, network: NetworkSpec, inputs: Inputs, *, extra: int = 0) -> None:
+    With memory, the cell follows the first of several hidden layers, and otherwise the encoder.
+    The extra columns join after it, so that its state follows from the observations alone.
+    """
+
+    def __init__(
+        self, network: NetworkSpec, inputs: Inputs, *, extra: int = 0, memory_index: int = 0
+    ) -> None:
         super().__init__()
-        encoder = network.encoder
-        self.encoder = StandardEncoder(inputs) if encoder is None else UserEncoder(inputs, encoder)
+        encoder, hidden, role = network.encoder, network.hidden, network.encoder_role
+        self.encoder = (
+            StandardEncoder(inputs) if encoder is None else UserEncoder(inputs, encoder, role)
+        )
         with nullcontext() if encoder is None else lending_generator():
-            widths = [self.encoder(inputs.example()).shape[1] + extra, *network.hidden]
-        self.layers = nn.ModuleList(hidden_blocks(widths, network.activation))
+            width = self.encoder(inputs.example()).shape[1]
+        self.layers = nn.ModuleList()
+        self.memory: Memory | None = None
+        self._early_layers = int(network.memory != "none" and len(hidden) > 1)
+        if network.memory != "none":
+            widths = [width, *hidden[: self._early_layers]]
+            self.layers.extend(network.blocks(widths))
+            self.memory = Memory(network.memory, widths[-1], network.memory_size, memory_index)
+            width = network.memory_size
+        widths = [width + extra, *hidden[self._early_layers :]]
+        self.layers.extend(network.blocks(widths))
         self.width: int = widths[-1]
+        # The early layer's output goes round the cell, if that is as wide.
+        self._skips_memory = network.residual and self._early_layers and hidden[0] == width
 
     @property
     def is_mlp(self) -> bool:
         return isinstance(self.encoder, StandardEncoder) and not self.encoder.image_keys
 
     def forward(self, prepared: Tensors, extra: Tensor | None = None) -> Tensor:
-        with hidden_precision():
-            features = self.encoder(prepared)
+        features = self.encode(prepared)
         if extra is not None:
             features = torch.cat([features, extra], dim=1)
-        for block in self.layers:
-            # Observations and actions keep all their digits; their layer is narrow anyway.
-            reads_inputs = block is self.layers[0] and features.dtype == torch.float32
-            with nullcontext() if reads_inputs else hidden_precision():
-                features = block(features)
-        return features.float()
+        return _through(list(self.layers)[self._early_layers :], features)
+
+    def encode(self, prepared: Tensors) -> Tensor:
+        """All that comes before the extra columns, and so all that moves the state."""
+        with hidden_precision():
+            features = self.encoder(prepared)
+        if self.memory is None:
+            return features
+        features = _through(list(self.layers)[: self._early_layers], features)
+        recall = recall_of(prepared)
+        remembered = self.memory(features, recall)
+        return remembered + recall.unskipped(features) if self._skips_memory else remembered
 
     def init_orthogonal(self) -> None:
-        """The user's encoder keeps the weights that it came with."""
-        own = self if isinstance(self.encoder, StandardEncoder) else self.layers
-        init_orthogonal(own, gain=math.sqrt(2))
+        """The user's encoder keeps the weights that it came with, as does the memory."""
+        if isinstance(self.encoder, StandardEncoder):
+            init_orthogonal(self.encoder, gain=math.sqrt(2))
+        init_orthogonal(self.layers, gain=math.sqrt(2))
+
+    @torch.no_grad()
+    def follow_batch_statistics(self, prepared: Tensors) -> None:
+        """For a learner whose steps run in evaluation mode, where they would never move."""
+        with training_mode(self.layers):
+            self(prepared)
+
+
+def _through(blocks: list[nn.Module], features: Tensor) -> Tensor:
+    for block in blocks:
+        # Observations and actions keep all their digits; their layer is narrow anyway.
+        reads_inputs = block is blocks[0] and features.dtype == torch.float32
+        with nullcontext() if reads_inputs else hidden_precision():
+            features = block(features)
+    return features.float()
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class Job:
     run_spec: RunSpec
     env: EnvSource
     encoder: Encoder | None = None
+    critic_encoder: Encoder | None = None  # The one that the config names.
     goal_reward: GoalReward | None = None
     callbacks: Sequence[Callback] = ()
     eval_env: EnvSource | None = None  # The one that the config names.
@@ -53,6 +54,10 @@ class Job:
     @property
     def config(self) -> RunConfig:
         return self.run_spec.config
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.encoder is not None or self.critic_encoder is not None
 
     @property
     def learner_type(self) -> type:
@@ -89,10 +94,10 @@ class Job:
         run_spec = replace(run_spec, algorithm=algorithm, config=config)
         return replace(self, run_spec=run_spec, layers=None if settings else self.layers)
 
-    def layered(self, preset: str, num_envs: int | None = None) -> Self:
-        """With its config put together for good, from this preset."""
+    def layered(self, preset: str, **found: Any) -> Self:
+        """With its config put together for good, from this preset and what the env calls for."""
         assert self.layers
-        config = self.layers.config(preset, num_envs)
+        config = self.layers.config(preset, **found)
         named = self.run_spec.preset if preset == NONE and self.layers.file.preset_used else preset
         return replace(
             self, run_spec=replace(self.run_spec, config=config, preset=named), layers=None

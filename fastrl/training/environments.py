@@ -1,5 +1,6 @@
 """Opens a run's training environments, and fits its config to what they turn out to be."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
@@ -9,9 +10,9 @@ from typing import Any
 from fastrl.buffers.memory import available_memory, require_memory
 from fastrl.checkpoint.files import Checkpoint, open_checkpoint
 from fastrl.config.base import RunConfig
-from fastrl.config.layers import AUTO
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.on_policy import RolloutConfig
+from fastrl.config.settings import NONE
 from fastrl.envs import NO_ENV, Envs, EnvSource, canonical_name, env_family, make_envs
 from fastrl.envs.batched.conventions import is_batched
 from fastrl.envs.python_envs import takes_num_envs
@@ -24,13 +25,16 @@ from fastrl.torch_state import seeded_globally
 from fastrl.training.resources import env_cores
 from fastrl.training.seed_streams import SeedStream
 
+_HAS_PRIVILEGED_KEYS = "mujoco.playground"  # The one such family of EnvPool's.
 _FEW_ENVS = 128  # Fewer are made in seconds, and the buffers refuse soon enough by themselves.
 _SAMPLE_SHARE = 16  # At most one in this many is made in order to be measured.
 _MEASURABLE_BYTES = 4_000_000  # Less may just be the allocator's doing.
 
+logger = logging.getLogger(__name__)
+
 
 class RefitError(Exception):
-    """The env has called for another preset or `num_envs`, so the run must begin with this job."""
+    """The env has called for another preset or settings, so the run must begin with this job."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -91,26 +95,51 @@ def open_training_envs(job: Job, config: RunConfig | None = None, *, describing:
 
 def _better_fit(job: Job, envs: Envs) -> Job | None:
     layers, batching = job.layers, envs.batching
-    if layers is None or is_pool(job.env):
+    if layers is None:
+        return None
+    actor_keys = _deployable_keys(job, envs)
+    if is_pool(job.env) and not actor_keys:
         return None
     num_envs = None
     if batching and not batching.takes_size:
         num_envs = batching.num_envs * job.ranks * (getattr(job.config, "workers", 0) or 1)
     elif batching and job.keeper and job.keeper.env is not None:
         num_envs = job.config.num_envs  # It may not be possible to make it a second time.
-    preset = layers.choose_preset(job.run_spec.env, envs.family)
+    preset = layers.choose_preset(job.run_spec.env, envs.family or env_family(job.run_spec.env))
     if batching:
         preset = layers.preset_for_batch(preset, num_envs or job.config.num_envs)
-    fitted = job.layered(preset, num_envs)
+    fitted = job.layered(preset, num_envs=num_envs, actor_keys=actor_keys)
     return fitted if fitted.run_spec != job.run_spec else None
+
+
+def _deployable_keys(job: Job, envs: Envs) -> tuple[str, ...] | None:
+    """What any preset leaves to the actor, where the env has keys that are privileged."""
+    layers, keys = job.layers, envs.spec.unprivileged_keys()
+    assert layers
+    if not keys or layers.asked_preset == NONE or "actor_keys" in layers.given:
+        return None
+    if not type(job.config).__module__.startswith("fastrl."):  # Its own networks may read them.
+        return None
+    if "actor_keys" in layers.inherited:  # The weights that the run begins from decide.
+        return layers.inherited["actor_keys"]
+    if job.encoder is not None:  # It may be written for all keys.
+        logger.warning(
+            "The encoder gets the privileged observations too, so the policy will need them. "
+            "To keep them for the critic, give --actor-keys %s.",
+            " ".join(keys),
+        )
+        return None
+    return keys
 
 
 def settled(job: Job) -> Job:
     """With the config that its env calls for, for work that cannot simply begin again."""
     layers, config = job.layers, job.config
-    if layers is None or job.env == NO_ENV or is_pool(job.env) or isinstance(config, MAMLConfig):
+    if layers is None or job.env == NO_ENV or isinstance(config, MAMLConfig):
         return replace(job, layers=None)
-    if layers.asked_preset == AUTO or "num_envs" not in layers.given:
+    if is_pool(job.env) and env_family(job.run_spec.env) != _HAS_PRIVILEGED_KEYS:
+        return replace(job, layers=None)
+    if layers.asked_preset != NONE or "num_envs" not in layers.given:
         try:
             with job.with_keeper() as probed, seeded_as_for_training(config):
                 # A batched env that is kept for the run must be made at its full size.

@@ -169,7 +169,11 @@ def demonstrate(
 
 
 def _require_same_spec(trained: EnvSpec, envs: Envs) -> None:
-    trained, given = trained.with_stacks_as_vectors(), envs.spec.with_stacks_as_vectors()
+    """The env may show more than the policy reads."""
+    shown = envs.spec
+    if trained.is_dict == shown.is_dict and trained.fields.keys() <= shown.fields.keys():
+        shown = shown.with_only(trained.fields)
+    trained, given = trained.with_stacks_as_vectors(), shown.with_stacks_as_vectors()
     for part in "history", "actions", "action_parts", "fields":
         if (ours := getattr(trained, part)) != (theirs := getattr(given, part)):
             raise UsageError(f"the policy is for the {part} {ours}, but {envs.name} has {theirs}")

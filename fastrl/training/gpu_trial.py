@@ -16,8 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.algorithms.a2c import A2C
-from fastrl.algorithms.common.learner import Setup
-from fastrl.collect.actor import empty_rollout
+from fastrl.algorithms.common.learner import OwnCritic, Setup
+from fastrl.collect.actor import Actor, empty_rollout
+from fastrl.collect.memory import memory_extras
+from fastrl.collect.synchronous import add_step
 from fastrl.config.base import RunConfig
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import A2CConfig, A3CConfig, RolloutConfig
@@ -28,14 +30,15 @@ from fastrl.engine import StepWrapper, Update
 from fastrl.engine.capture import Capture, CaptureError, capture, require_on
 from fastrl.engine.compiler import Graph
 from fastrl.engine.internals import MissingInternalError
+from fastrl.envs import Step
 from fastrl.errors import UsageError
-from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec, Observations
 from fastrl.torch_state import LOCK, drawing_from
 from fastrl.training.loops.base import LearnerData
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.replay import EnvFacts, make_sampler
+from fastrl.training.site import critic_memory_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ logger = logging.getLogger(__name__)
 _TOLERANCE = 0.1
 _NUM_ENVS, _HORIZON = 4, 8
 _ROWS = _NUM_ENVS * _HORIZON
+_ENV_IDS = np.arange(_NUM_ENVS)
 # Each applies where the config has that setting.
 _SETTINGS = {
     **{"num_envs": _NUM_ENVS, "horizon": _HORIZON, "batch_size": _ROWS, "minibatch_size": _ROWS},
@@ -53,6 +57,7 @@ _SETTINGS = {
     **{"precision": "fp32", "compile": "off", "env_batch": None},
     # Longer windows are drawn in another order on a GPU, and hindsight would need the env.
     **{"n_step": 1, "her": None},
+    **{"sequence_length": _HORIZON // 2, "burn_in": 1},
     **{"workers": 0, "eval_workers": 0, "ray_address": None},
     **{"worker_episodes": None, "worker_exploration": ()},
 }
@@ -63,7 +68,7 @@ def require_agreement(job: Job, spec: EnvSpec, gpu: Device) -> None:
     where = "the CPU"
     try:
         here = _Trial(job, spec, HOST)
-        steps = _made_up_steps(spec, here.learner.policy)
+        steps = _made_up_steps(spec, here.actor)
         expected = here.movements(steps)
         where = str(gpu.place)
         found = _Trial(job, spec, OnDevice(gpu)).movements(steps)
@@ -97,23 +102,26 @@ class _Trial:
             self._sampler = make_sampler(config, EnvFacts("the trial", spec), None, place, None)
             data, wrapper = self._sampler.transitions, self._sampler.wrapper
         else:
-            data = self._rollout = empty_rollout(spec, _HORIZON, _NUM_ENVS)
+            extras = Actor.extras | memory_extras(config.sequencing)
+            data = self._rollout = empty_rollout(spec, _HORIZON, _NUM_ENVS, extras)
         setup = Setup(
             spec=spec,
             encoder=job.encoder,
             rng=np.random.default_rng(0),
             compile=partial(_as_graph, place, wrapper),
             place=place,
+            critic=OwnCritic.of(config, job.critic_encoder),
         )
         with LOCK, drawing_from(torch.default_generator), torch.random.fork_rng(self._gpus):
             torch.default_generator.manual_seed(0)
-            self.learner = learner_type(config, setup, data)
+            self.learner = learner = learner_type(config, setup, data)
+        self.actor = Actor(learner.policy, np.random.default_rng(0), critic_memory_of(learner))
 
     def movements(self, steps: list[dict[str, Any]]) -> dict[str, Tensor]:
         """How one update on these steps changes each of the learner's networks."""
         before = self._weights()
         with LOCK, drawing_from(torch.default_generator), torch.random.fork_rng(self._gpus):
-            self.learner.policy.step(steps[0]["obs"], None)  # A CNN also acts where it learns.
+            self.actor.act(_ENV_IDS, steps[0]["obs"])  # A CNN also acts where it learns.
             state = torch.get_rng_state()
             self._update(steps)
             self.has_drawn = not torch.equal(state, torch.get_rng_state())
@@ -122,12 +130,14 @@ class _Trial:
 
     def _update(self, steps: list[dict[str, Any]]) -> None:
         for step in map(dict, steps):
-            log_prob, next_obs = step.pop("log_prob"), step.pop("next_obs")
+            extras, next_obs = dict(step.pop("extras")), step.pop("next_obs")
             if isinstance(self._config, OffPolicyConfig):
-                extras = {"action": step["action"]} if self._config.learns_next_action else None
-                self._sampler.writer.add(**step, next_obs=next_obs, next_extras=extras)
+                del extras["log_prob"]
+                obs, action = step.pop("obs"), step.pop("action")
+                outcome, writer = Step(next_obs, **step), self._sampler.writer
+                add_step(writer, self._config, obs, action, outcome, action, None, extras)
             else:
-                self._rollout.add(**step, log_prob=log_prob)
+                self._rollout.add(**step, **extras)
         if isinstance(self._config, OffPolicyConfig):
             self.learner.begin_burst(0)
             self._sampler.feed(self.learner.update, 1, 0)
@@ -156,24 +166,28 @@ def _small_version(job: Job) -> tuple[type, RunConfig]:
     takes_steps = isinstance(config, OffPolicyConfig | RolloutConfig)
     if not takes_steps or isinstance(config, A3CConfig | REPSConfig | TRPOConfig):
         learner_type = A2C
-        config = A2CConfig(hidden=config.hidden, activation=config.activation)
+        names = "norm", "residual", "actor_keys", "critic_keys", "critic_hidden"
+        networks = {name: config.network_setting(name) for name in names}
+        if sequencing := config.sequencing:
+            networks |= {"memory": sequencing.kind, "memory_size": sequencing.size}
+        config = A2CConfig(hidden=config.hidden, activation=config.activation, **networks)
     known = {field.name for field in fields(config)}
     small: dict[str, Any] = {name: value for name, value in _SETTINGS.items() if name in known}
     return learner_type, replace(config, **small)
 
 
-def _made_up_steps(spec: EnvSpec, policy: Policy) -> list[dict[str, Any]]:
+def _made_up_steps(spec: EnvSpec, actor: Actor) -> list[dict[str, Any]]:
     """The policy chooses the actions, so that their log-probabilities are plausible."""
     rng, steps = np.random.default_rng(0), []
     obs = _random_obs(spec, rng)
     for _ in range(_HORIZON):
-        action, log_prob = policy.step(obs, policy.draw_noise(rng, _NUM_ENVS))
+        action, extras = actor.act(_ENV_IDS, obs)
         terminated, truncated = rng.random((2, _NUM_ENVS)) < 0.1
         steps.append(
             {
                 "obs": obs,
                 "action": action,
-                "log_prob": log_prob,
+                "extras": extras,
                 "reward": rng.standard_normal(_NUM_ENVS, np.float32),
                 "next_obs": (obs := _random_obs(spec, rng)),
                 "terminated": terminated,

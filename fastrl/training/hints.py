@@ -47,7 +47,7 @@ class Hints:
         obs, reward = data[0], _sample_of(data[1])
         for key in () if config.normalize_obs else loop.spec.keys_of("vector"):
             size = _sample_of(obs[key]).square().mean(0).sqrt().max().item()
-            is_index = loop.job.encoder is not None and "float" not in loop.spec.fields[key].dtype
+            is_index = loop.job.has_encoder and "float" not in loop.spec.fields[key].dtype
             if (size > _HUGE or 0 < size < _TINY) and not is_index:
                 anew = ", in a run without init_from" if config.init_from else ""
                 yield (

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastrl.buffers import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 from fastrl.buffers.memory import require_memory
+from fastrl.collect.memory import memory_extras
 from fastrl.collect.synchronous import add_step, shaped_reward
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.cuda.devices import Device
@@ -29,6 +30,7 @@ from fastrl.training.batch_samplers import (
 )
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.seed_streams import SeedStream
+from fastrl.training.sequence_sampler import SequenceSampler
 
 _MakeBuffer: TypeAlias = Callable[..., ReplayBuffer]  # From a capacity, and a GPU if it is on one.
 
@@ -60,8 +62,11 @@ def make_sampler(
             f"prefill has {stored:,} steps, and buffer_size is {config.buffer_size:,}; raise that"
         )
     # A short run need not ask for memory that it can never fill.
-    needed = min(config.buffer_size, stored + config.steps + config.num_envs * config.n_step)
-    require_memory(2 * config.batch_size * envs.spec.nbytes, f"a batch of {config.batch_size:,}")
+    needed = min(config.buffer_size, stored + config.steps + config.num_envs * config.window)
+    rows, copies = config.batch_size, 2
+    if sequencing := config.sequencing:
+        rows, copies = sequencing.per_batch(rows) * sequencing.steps, 3
+    require_memory(copies * rows * envs.spec.nbytes, f"a batch of {rows:,}")
     make_buffer = partial(_make_buffer, config, envs, goal_reward)
     sampler = _empty_sampler(config, envs.spec, make_buffer, place, needed)
     if dataset is not None:
@@ -72,6 +77,8 @@ def make_sampler(
 def _empty_sampler(
     config: OffPolicyConfig, spec: EnvSpec, make: _MakeBuffer, place: Placement, needed: int
 ) -> BatchSampler:
+    if config.sequencing:
+        return SequenceSampler(config, _as_large_as_fits(make, config, needed), spec, place)
     batch = blank_batch(spec, config)
     if not isinstance(place, OnDevice):
         return BatchSampler(config, _as_large_as_fits(make, config, needed), batch)
@@ -107,12 +114,13 @@ def _make_buffer(
     action = spec.zero_actions()
     options: dict[str, Any] = {
         "num_envs": config.num_envs,
-        "n_step": config.n_step,
+        "n_step": config.window,  # A sequence is only drawn once it is whole.
         "gamma": config.gamma,
         "frame_stack": dict.fromkeys(spec.fields, spec.history),
         "schema": {
             "obs": spec.zeros(),
             "action": action,
+            "extras": memory_extras(config.sequencing, np.float16),
             "next_extras": {"action": action} if config.learns_next_action else {},
         },
         "seed": SeedStream.REPLAY.seed(config.seed),

@@ -97,6 +97,7 @@ def learner_threads(config: RunConfig, spec: EnvSpec, busy_env_cores: int) -> in
 
 
 def multiplications_per_batch(config: RunConfig, spec: EnvSpec) -> int:
-    """In one forward pass of an MLP."""
-    widths = [sum(spec.size_of(key) for key in spec.fields), *config.hidden]
-    return config.rows_per_update * sum(a * b for a, b in itertools.pairwise(widths))
+    """In one forward pass of the largest MLP. Memory goes step by step, and gains from neither."""
+    inputs = sum(spec.size_of(key) for key in spec.fields)
+    layers = (itertools.pairwise([inputs, *hidden]) for hidden in config.widths.values())
+    return config.rows_per_update * max(sum(a * b for a, b in each) for each in layers)

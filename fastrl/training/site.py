@@ -7,10 +7,12 @@ from functools import cached_property
 
 from fastrl.algorithms.common.learner import GradientHook, Learner
 from fastrl.buffers import ReplayBuffer, RolloutBuffer
+from fastrl.checkpoint.state import parts_of
 from fastrl.collect.actor import Actor, empty_rollout
 from fastrl.collect.asynchronous import AsyncRolloutCollector, AsyncTransitionCollector
 from fastrl.collect.collector import RolloutSource, TransitionSource
 from fastrl.collect.exploration import ExploringActor
+from fastrl.collect.memory import memory_extras
 from fastrl.collect.on_device import DeviceRolloutCollector, TensorRollout
 from fastrl.collect.synchronous import RolloutCollector, TransitionCollector
 from fastrl.collect.weights import PolicyCopy
@@ -19,6 +21,7 @@ from fastrl.config.on_policy import RolloutConfig
 from fastrl.cuda.placement import OnDevice, Placement
 from fastrl.envs import Envs
 from fastrl.envs.batched.simulator import BatchedSimulator
+from fastrl.nets.critic import CriticMemory, Critics
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
 from fastrl.runs.run import overriding
@@ -30,6 +33,10 @@ from fastrl.training.resources import choose_placement
 from fastrl.training.seed_streams import SeedStream
 
 logger = logging.getLogger(__name__)
+
+
+def critic_memory_of(learner: Learner) -> CriticMemory:
+    return CriticMemory(parts_of(learner, Critics))
 
 
 class Site:
@@ -60,7 +67,7 @@ class Site:
         self, config: RolloutConfig, spec: EnvSpec, place: Placement
     ) -> RolloutBuffer:
         """The one that `rollouts` will fill. It is on the GPU if the simulator can write there."""
-        envs, extras = self.envs, self.actor_type.extras
+        envs, extras = self.envs, self.actor_type.extras | memory_extras(config.sequencing)
         rollout = empty_rollout(
             spec, config.horizon, config.num_envs, extras, with_final_obs=envs.resets_at_once
         )
@@ -78,9 +85,10 @@ class Site:
         self, config: RolloutConfig, learner: Learner, normalizers: Normalizers
     ) -> RolloutSource:
         if self._stays_on_device:
-            return DeviceRolloutCollector(self.envs, learner.policy, self.rng, config.log_info)
+            policy, critics = learner.policy, critic_memory_of(learner)
+            return DeviceRolloutCollector(self.envs, policy, critics, self.rng, config.log_info)
         weights, refresh = self._weights_for_acting(learner)
-        actor = self.actor_type(weights.policy, self.rng)
+        actor = self.actor_type(weights.policy, self.rng, weights.critics)
         if config.collect == "async":
             return AsyncRolloutCollector(self.envs, actor, config, weights)
         return RolloutCollector(self.envs, actor, refresh)
@@ -93,7 +101,9 @@ class Site:
         buffer: ReplayBuffer,
     ) -> TransitionSource:
         envs, (weights, refresh) = self.envs, self._weights_for_acting(learner)
-        actor = ExploringActor(weights.policy, self.rng, config, lambda: envs.steps)
+        actor = ExploringActor(
+            weights.policy, self.rng, config, lambda: envs.steps, critics=weights.critics
+        )
         observe = normalizers.observe if normalizers.inputs else None
         if config.collect == "async":
             return AsyncTransitionCollector(envs, actor, config, observe, weights)
@@ -125,7 +135,9 @@ class Site:
         """With a function that brings them up to date, unless they are the learner's own."""
         # An MLP's native call is over before a GPU could answer. Others act where they learn.
         policy, concurrent = learner.policy, self.job.config.collect == "async"
-        weights = PolicyCopy(policy, on_host=policy.trunk.is_mlp, concurrent=concurrent)
+        critics = critic_memory_of(learner)
+        is_small = all(trunk.is_mlp for trunk in (policy.trunk, *critics.trunks))
+        weights = PolicyCopy(policy, critics, on_host=is_small, concurrent=concurrent)
         copied_at = -1  # A checkpoint may yet replace the weights.
 
         def refresh() -> None:

@@ -113,5 +113,5 @@ def test_observations_that_share_nothing_stop_at_the_limit(container):
 
 
 def test_a_batch_beyond_memory_is_refused():
-    with pytest.raises(MemoryError, match="batch_size and batches need"):
+    with pytest.raises(MemoryError, match="a batch of this size needs"):
         count_up(ReplayBuffer(1), 1).sample(10**9, batches=10**9)

@@ -25,8 +25,8 @@ class CountingActor(Actor):
     extras: ClassVar = Actor.extras | {"age": np.zeros((), np.int64)}
     has_state = True
 
-    def __init__(self, policy, rng):
-        super().__init__(policy, rng)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self._ages = np.zeros(SHORT["num_envs"], np.int64)
 
     def act(self, env_ids, obs):

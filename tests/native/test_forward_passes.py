@@ -132,7 +132,7 @@ def test_a_run_with_dropout_repeats_on_several_threads(train):
 def test_an_actor_follows_weights_that_move():
     rig = Rig("sac", spec_of(continuous(2)))
     actor = Actor(rig.policy)
-    actor.prepare(3)
+    actor.prepare(actor.policy.spec, 3)
     actor = actor.forward
     rig.policy.share_memory()
     rig.update()

@@ -118,7 +118,7 @@ def test_a_parameter_may_be_given_other_memory(compiled):
 
 
 def test_activations_and_their_derivatives_are_fused():
-    _, instructions = simplify(lower(capture(Gradients().update), threads=1))
+    _, instructions = simplify(lower(capture(Gradients().update).calls, threads=1))
     fused = Counter((each.activation, each.is_backward) for each in instructions)
     assert all(fused[name, back] == 1 for name in ("tanh", "relu", "elu") for back in (False, True))
     assert not {"tanh", "relu", "tanh_backward"} & {each.kernel for each in instructions}
@@ -239,5 +239,7 @@ def test_a_kept_tensor_may_move():
 
 def test_writing_a_few_rows_copies_no_others():
     table, at, rows = torch.zeros(1000, 4), torch.arange(3), torch.ones(3, 4)
-    _, instructions = simplify(lower(capture(lambda: table.index_put_((at,), rows)), threads=1))
+    _, instructions = simplify(
+        lower(capture(lambda: table.index_put_((at,), rows)).calls, threads=1)
+    )
     assert [each.kernel for each in instructions] == ["scatter"]

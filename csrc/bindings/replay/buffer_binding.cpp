@@ -33,12 +33,13 @@ enum Name {
   kId,  // With the above, a Batch.
   kTerminated,
   kTruncated,
+  kMask,  // With the above, a SequenceBatch.
   kValid,
   kNameCount
 };
 constexpr std::array<const char*, kNameCount> kNames = {
-    "obs",      "next_obs", "action", "extras",     "next_extras", "reward",
-    "discount", "weight",   "id",     "terminated", "truncated",   "valid"};
+    "obs",    "next_obs", "action",     "extras",    "next_extras", "reward", "discount",
+    "weight", "id",       "terminated", "truncated", "mask",        "valid"};
 
 // Argument descriptions by name, as fastrl/buffers/schema.py makes them.
 std::vector<Argument> ParseArguments(const py::dict& descriptions) {
@@ -141,17 +142,11 @@ class BoundBuffer {
     const Shape leading = Shape(axes).last(batches ? 2 : 1);
     Arrays arrays(first_array_.back());
     if (out.is_none()) {
-      out = AllocateBatch(leading, arrays);
+      out = AllocateBatch(batch_type_, leading, arrays);
     } else {
       for (int name = kObs; name <= kId; ++name) arguments_[name].Borrow(out, leading, arrays);
     }
-    const Samples samples{.batches = batches.value_or(1),
-                          .batch_size = batch_size,
-                          .columns = ColumnsOf<std::byte>(arrays),
-                          .reward = arrays.at<float>(first_array_[kReward]),
-                          .discount = arrays.at<float>(first_array_[kDiscount]),
-                          .weight = arrays.at<float>(first_array_[kWeight]),
-                          .id = arrays.at<int64_t>(first_array_[kId])};
+    const Samples samples = SamplesOf(arrays, batches.value_or(1), batch_size);
     const auto relabelled = exclusive_([&] { return buffer_->Sample(samples, beta); });
     if (!config_.hindsight) return py::make_tuple(out, py::none());
 
@@ -161,6 +156,25 @@ class BoundBuffer {
         out, py::make_tuple(ToArray(relabelled.row, index), ToArray(relabelled.step, index),
                             ToArray(relabelled.achieved, goal), ToArray(relabelled.desired, goal),
                             ToArray(relabelled.pursued, goal)));
+  }
+
+  // `out` is a batch to refill, or else the type of a new one.
+  py::object SampleSequences(uint32_t count, uint32_t length, float beta, py::object out) {
+    if (count == 0 || length == 0) Refuse("batch_size and length must be positive");
+    const std::array<py::ssize_t, 2> axes = {count, length};
+    Arrays arrays(first_array_.back());
+    if (PyType_Check(out.ptr())) {
+      out = AllocateBatch(out, axes, arrays, kTerminated, kTruncated, kMask);
+    } else {
+      for (int name = kObs; name <= kMask; ++name) arguments_[name].Borrow(out, axes, arrays);
+    }
+    const size_t flags = first_array_[kTerminated];
+    const Sequences sequences{.steps = SamplesOf(arrays, count, length),
+                              .terminated = arrays.at<uint8_t>(flags),
+                              .truncated = arrays.at<uint8_t>(flags + 1),
+                              .mask = arrays.at<uint8_t>(flags + 2)};
+    exclusive_([&] { buffer_->SampleSequences(sequences, beta); });
+    return out;
   }
 
   void Reseed(uint64_t seed) {
@@ -236,19 +250,31 @@ class BoundBuffer {
             arrays.from(first_array_[kAction]), arrays.from(first_array_[kNextExtras])};
   }
 
-  py::object AllocateBatch(Shape leading, Arrays& arrays) const {
+  Samples SamplesOf(const Arrays& arrays, size_t batches, size_t batch_size) const {
+    return {.batches = batches,
+            .batch_size = batch_size,
+            .columns = ColumnsOf<std::byte>(arrays),
+            .reward = arrays.at<float>(first_array_[kReward]),
+            .discount = arrays.at<float>(first_array_[kDiscount]),
+            .weight = arrays.at<float>(first_array_[kWeight]),
+            .id = arrays.at<int64_t>(first_array_[kId])};
+  }
+
+  // `more` names the attributes that the type has beyond those of a Batch.
+  py::object AllocateBatch(const py::object& type, Shape leading, Arrays& arrays,
+                           auto... more) const {
     double bytes = static_cast<double>(sample_bytes_);
     for (const py::ssize_t length : leading) bytes *= static_cast<double>(length);
     if (bytes > static_cast<double>(config_.memory_limit)) {
-      throw OutOfMemory(Sentence("this batch_size and batches need ", bytes / 1e9,
-                                 " GB; there are ", config_.memory_limit / 1e9, " GB"));
+      throw OutOfMemory(Sentence("a batch of this size needs ", bytes / 1e9, " GB; there are ",
+                                 config_.memory_limit / 1e9, " GB"));
     }
-    std::array<py::object, kId + 1> value;
-    for (int name = kObs; name <= kId; ++name)
+    std::array<py::object, kMask + 1> value;
+    for (int name = kObs; name <= std::max({kId, more...}); ++name)
       value[name] = arguments_[name].Allocate(leading, arrays);
-    return CallPython(batch_type_, value[kObs], value[kAction], value[kReward], value[kNextObs],
+    return CallPython(type, value[kObs], value[kAction], value[kReward], value[kNextObs],
                       value[kDiscount], value[kWeight], value[kId], value[kExtras],
-                      value[kNextExtras]);
+                      value[kNextExtras], value[more]...);
   }
 
   const std::vector<Argument> arguments_;
@@ -271,7 +297,8 @@ std::unique_ptr<BoundBuffer> MakeBuffer(
     const py::dict& descriptions, const std::vector<uint32_t>& depths, py::object batch_type,
     uint32_t capacity, uint32_t num_envs, uint32_t n_step, double gamma, bool drops_reset_rows,
     uint64_t seed, size_t memory_limit, std::optional<std::pair<float, float>> priorities,
-    std::optional<std::tuple<size_t, size_t, std::string, double>> hindsight, bool mirrored) {
+    std::optional<std::tuple<size_t, size_t, std::string, double>> hindsight, bool mirrored,
+    uint32_t start_every) {
   auto arguments = ParseArguments(descriptions);
   BufferConfig config{CheckedLayout(arguments, depths),
                       capacity,
@@ -284,6 +311,7 @@ std::unique_ptr<BoundBuffer> MakeBuffer(
                       {},
                       {}};
   config.mirrored = mirrored;
+  config.start_every = start_every;
   if (priorities) config.priorities = {priorities->first, priorities->second};
   if (hindsight) {
     const auto& [achieved_key, desired_key, strategy, probability] = *hindsight;
@@ -300,13 +328,15 @@ void BindBuffer(py::module_& module) {
   py::class_<BoundBuffer>(module, "Buffer")
       .def(py::init(&MakeBuffer), "arguments"_a, "depths"_a, "batch_type"_a, "capacity"_a,
            "num_envs"_a, "n_step"_a, "gamma"_a, "drops_reset_rows"_a, "seed"_a, "memory_limit"_a,
-           "priorities"_a = py::none(), "hindsight"_a = py::none(), "mirrored"_a = false)
+           "priorities"_a = py::none(), "hindsight"_a = py::none(), "mirrored"_a = false,
+           "start_every"_a = 1)
       .def("size", &BoundBuffer::Count<&Buffer::size>)
       .def("num_drawable", &BoundBuffer::Count<&Buffer::num_drawable>)
       .def("touched_bytes", &BoundBuffer::Count<&Buffer::touched_bytes>)
       .def("add", &BoundBuffer::Add)
       .def("end_episodes", &BoundBuffer::EndEpisodes)
       .def("sample", &BoundBuffer::Sample)
+      .def("sample_sequences", &BoundBuffer::SampleSequences)
       .def("reseed", &BoundBuffer::Reseed)
       .def("update_priorities", &BoundBuffer::UpdatePriorities)
       .def("save", &BoundBuffer::Save)

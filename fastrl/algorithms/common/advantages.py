@@ -11,6 +11,7 @@ from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.cuda.placement import Operand, on_host
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.normalizer import Normalizer, RewardScaler, TensorNormalizer
+from fastrl.nets.recall import from_state
 from fastrl.returns import gae, vtrace
 from fastrl.spec import Observations
 
@@ -38,7 +39,8 @@ def estimate_advantages(
 class AdvantageEstimator:
     """Runs the networks that `estimate_advantages` needs, and writes its results to the rollout.
 
-    `bonus` gives [B] more reward for the observations.
+    `bonus` gives [B] more reward for the observations. With memory, each row is valued from the
+    state that was stored with it, so no pass has to go step by step.
     """
 
     saved = ("_scale_reward", "_returns")
@@ -57,11 +59,21 @@ class AdvantageEstimator:
         self._rollout = rollout
         self._use_vtrace = use_vtrace
         self._place = place = policy.place
-        self._critic = over_rollouts(network.value, policy, "The critic")
-        self._log_prob = over_rollouts(lambda obs, a: policy(obs).log_prob(a), policy, "V-trace")
+
+        def value(obs: Tensors, state: Tensor | None = None) -> Tensor:
+            return network.value(from_state(obs, state))
+
+        def log_prob(obs: Tensors, action: Tensor, state: Tensor | None = None) -> Tensor:
+            return policy(from_state(obs, state)).log_prob(action)
+
+        self._critic = over_rollouts(value, policy, "The critic", network.critic)
+        self._recall = over_rollouts(
+            network.critic_state_after, policy, "Recalling", network.critic
+        )
+        self._log_prob = over_rollouts(log_prob, policy, "V-trace")
         self._bonus = bonus and over_rollouts(bonus, policy, "The reward bonus")
         for rows in len(rollout.samples.valid), config.num_envs:
-            self._critic.prepare({key: each[:rows] for key, each in rollout.obs.items()})
+            self._critic.prepare(*self._inputs_of(slice(rows)))
 
         self._scale_reward = RewardScaler(
             config.num_envs, config.gamma, is_on=config.normalize_reward
@@ -105,16 +117,27 @@ class AdvantageEstimator:
         """[T + 1, N], in the critic's units."""
         place, run = self._place, self._critic.run
         last = {key: place.operand(values) for key, values in last_obs.items()}
-        values = place.concatenate([run(self._rollout.obs)[0], run(last)[0]])
-        return values.reshape(-1, self._config.num_envs)
+        within = run(self._rollout.obs, self._rollout.states)[0]
+        # Where an env has begun a new episode since, this state is wrong, and its value unused.
+        beyond = run(last, self._state_after(slice(-self._config.num_envs, None)))[0]
+        return place.concatenate([within, beyond]).reshape(-1, self._config.num_envs)
+
+    def _inputs_of(self, rows: Operand) -> tuple[dict[str, Operand], Operand | None]:
+        states = self._rollout.states
+        obs = {key: each[rows] for key, each in self._rollout.obs.items()}
+        return obs, None if states is None else states[rows]
+
+    def _state_after(self, rows: Operand) -> Operand | None:
+        """What the observations that these rows led to are valued from."""
+        return None if self._rollout.states is None else self._recall.run(*self._inputs_of(rows))[0]
 
     def _next_values(self, values: Operand) -> Operand:
         """[T, N]. A final observation is in the next row, unless its env was reset at once."""
         if (final := self._rollout.final_obs()) is None:
             return values[1:]
-        rows, obs = final
+        rows, obs = self._place.operand(final[0]), final[1]
         after = self._place.concatenate([values[1:].reshape(-1)])  # A copy.
-        after[self._place.operand(rows)] = self._critic.run(obs)[0]
+        after[rows] = self._critic.run(obs, self._state_after(rows))[0]
         return after.reshape(values[1:].shape)
 
     def _rewards(self) -> Operand:
@@ -126,5 +149,6 @@ class AdvantageEstimator:
     def _log_ratio(self) -> Operand:
         """[T, N]: the log of each action's probability now over that when it was taken."""
         rollout, then = self._rollout, self._rollout.by_time["log_prob"]
-        now = self._log_prob.run(rollout.obs, self._place.operand(rollout.samples.action))[0]
+        action = self._place.operand(rollout.samples.action)
+        now = self._log_prob.run(rollout.obs, action, rollout.states)[0]
         return now.reshape(then.shape) - then

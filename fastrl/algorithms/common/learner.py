@@ -1,9 +1,10 @@
 """What a learner is given, and what the loops expect of it."""
 
+import itertools
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -40,6 +41,19 @@ class GradientStep(NamedTuple):
 GradientHook: TypeAlias = Callable[["Setup", GradientStep], Update]
 
 
+class OwnCritic(NamedTuple):
+    """How a run's critics differ from its actor. None is the default for each."""
+
+    keys: tuple[str, ...] | None = None
+    hidden: tuple[int, ...] | None = None
+    encoder: Encoder | None = None
+
+    @classmethod
+    def of(cls, config: RunConfig, encoder: Encoder | None) -> Self:
+        keys, hidden = map(config.network_setting, ("critic_keys", "critic_hidden"))
+        return cls(keys, hidden, encoder)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     """What a learner gets from its run: the env's spec, networks, a device and a compiler."""
@@ -51,33 +65,53 @@ class Setup:
     place: Placement = HOST  # Adopts the networks, and holds all else that an update touches.
     keeps_linear_q: bool = False  # The checkpoint to be resumed has no layer that joins actions.
     gradient_hook: GradientHook | None = None
+    critic: OwnCritic = field(default_factory=OwnCritic)
+    # Where each critic's memory lies in a stored state. The policy's comes first.
+    _memory_indices: Iterator[int] = field(default_factory=lambda: itertools.count(1), repr=False)
 
     def make_policy(self, config: RunConfig, head: str, **options: Any) -> Policy:
+        if sequencing := config.sequencing:
+            options |= {"memory": sequencing.kind, "memory_size": sequencing.size}
         architecture = Architecture(
             head=head,
             hidden=config.hidden,
             activation=config.activation,
             normalize_obs=config.normalize_obs,
+            norm=config.network_setting("norm"),
+            residual=config.network_setting("residual"),
             **options,
         )
-        policy = Policy(self.spec, architecture, self.encoder)
+        keys = self.spec.keys_named(config.network_setting("actor_keys"), "actor_keys")
+        spec = self.spec.with_only([*keys, architecture.candidates])
+        policy = Policy(spec, architecture, self.encoder)
+        policy.may_record &= self.critic.encoder is None  # The critics' passes go by this too.
         policy.allow_recording(config.compile)
         return policy
 
     def describe_critic(self, policy: Policy) -> NetworkSpec:
-        """The one place that says what critics read and how wide they are: as the actor does."""
-        return policy.architecture.actor(self.spec, self.encoder)
+        """The one place that says what critics read, with which encoder, and how wide they are."""
+        own, actor = self.critic, policy.architecture.actor(policy.spec, self.encoder)
+        keys = self.spec.keys_named(own.keys, "critic_keys")
+        keys = tuple(key for key in keys if key != policy.architecture.candidates)
+        network = replace(
+            actor, keys=keys, hidden=actor.hidden if own.hidden is None else own.hidden
+        )
+        if own.encoder is not None:
+            return replace(network, encoder=own.encoder, encoder_role="critic_encoder")
+        # The actor's encoder would fail on other keys, or worse, pass over them.
+        return network if keys == actor.keys else replace(network, encoder=None)
 
     def make_critics(
         self, policy: Policy, count: int, *, with_action: bool, outputs: int = 1
     ) -> Critics:
-        network, actor = self.describe_critic(policy), policy.architecture.actor(self.spec, None)
+        network, actor = self.describe_critic(policy), policy.architecture.actor(policy.spec, None)
         owns_inputs = (network.keys, network.normalize_obs) != (actor.keys, actor.normalize_obs)
         inputs = network.make_inputs(self.spec) if owns_inputs else policy.inputs
         if with_action and not network.hidden:
             network = replace(network, hidden=self._joining_layers(network, inputs))
         extra = self.spec.actions.width if with_action else 0
-        trunks = [Trunk(network, inputs, extra=extra) for _ in range(count)]
+        indices = itertools.islice(self._memory_indices, count)
+        trunks = [Trunk(network, inputs, extra=extra, memory_index=index) for index in indices]
         return Critics(trunks, inputs, owns_inputs=owns_inputs, outputs=outputs)
 
     def compile_gradient_step(self, step: GradientStep) -> Update:
@@ -85,7 +119,8 @@ class Setup:
 
     def _joining_layers(self, network: NetworkSpec, inputs: Inputs) -> tuple[int, ...]:
         """The action joins after the encoder, so only hidden layers can relate it to the state."""
-        if (network.encoder is not None or inputs.image_keys) and not self.keeps_linear_q:
+        has_features = network.encoder is not None or inputs.image_keys or network.memory != "none"
+        if has_features and not self.keeps_linear_q:
             return (_JOINING_WIDTH,)
         logger.warning(
             "With no hidden layer, Q is linear in the action, so the same action looks best in "
@@ -120,12 +155,18 @@ class OffPolicyLearner(Learner, Protocol):
         """One gradient step: one call of a compiled update, outside which the batch is not read."""
 
 
-def over_rollouts(function: Callable[..., Tensor], policy: Policy, name: str) -> ForwardPass:
-    """`function(obs, *more)` without gradients, for batches of any length. It has one result."""
+def over_rollouts(
+    function: Callable[..., Tensor], policy: Policy, name: str, critic: Critics | None = None
+) -> ForwardPass:
+    """`function(obs, *more)` without gradients, for batches of any length. It has one result.
+
+    It runs `critic` if that is given, and otherwise the policy.
+    """
+    inputs, trunk = (critic.inputs, critic.trunks[0]) if critic else (policy.inputs, policy.trunk)
     if policy.place.is_host:  # Few enough for the activations to stay in cache.
-        most_rows = 32 if policy.inputs.image_keys else 512
+        most_rows = 32 if inputs.image_keys else 512
     else:  # Few enough for a CNN's to fit the GPU's memory.
-        most_rows = 65_536 if policy.trunk.is_mlp else 256
+        most_rows = 65_536 if trunk.is_mlp else 256
     return ForwardPass(lambda *inputs: [function(*inputs)], policy, name, most_rows=most_rows)
 
 

@@ -1,7 +1,7 @@
 """A rollout on the learner's device, and the minibatches that are drawn from it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fastrl.buffers import RolloutBuffer
+from fastrl.config.memory import Sequencing
 from fastrl.cuda.placement import Feed, Operand, Placement, on_host
 from fastrl.engine import Update
 from fastrl.nets.distributions import Density
 from fastrl.nets.inputs import Tensors
+from fastrl.nets.recall import Recall, Recalled
 from fastrl.spec import Array
 
 _STEP_FIELDS = "obs", "action", "reward", "terminated", "truncated", "valid"
@@ -47,6 +49,14 @@ class Samples:
 
         return type(self)(**taken(vars(self)))
 
+    def take_sequences(self, rows: Tensor, length: int) -> Self:
+        """`rows` are sequences, one after the other. Each begins from its first stored state."""
+        extras = dict(self.extras)
+        state = extras.pop("state").index_select(0, rows[::length])
+        taken = replace(self, extras=extras).take(rows)
+        recall = Recall(state, taken.extras["is_first"].view(-1, length))
+        return replace(taken, obs=Recalled(taken.obs, recall))
+
     def mean(self, values: Tensor) -> Tensor:
         """Over the real transitions."""
         return masked_mean(values, self.valid)
@@ -64,11 +74,21 @@ class Samples:
         return torch.where(self.valid.sum() > 1, scaled, self.advantage)
 
 
+def cut_into_sequences(horizon: int, num_envs: int, length: int) -> Array:
+    """The rows of each, [sequences, length]. An env's last overlaps the one before if it must."""
+    length = min(length, horizon)
+    first_times = np.minimum(np.arange(0, horizon, length), horizon - length)
+    firsts = first_times[:, None] * num_envs + np.arange(num_envs)
+    return firsts.reshape(-1, 1) + np.arange(length) * num_envs
+
+
 class DeviceRollout:
     """Tensors that take the rollout's values at each `send`. On the host they share its memory."""
 
-    def __init__(self, source: RolloutBuffer, place: Placement) -> None:
-        self.source = source
+    def __init__(
+        self, source: RolloutBuffer, place: Placement, sequencing: Sequencing | None = None
+    ) -> None:
+        self.source, self.sequencing = source, sequencing
         self._place, self._has_final_obs = place, "final_obs" in source.names
         self._feeds: list[Feed] = []
         obs = {key: self._placed(values) for key, values in source.flat("obs").items()}
@@ -88,6 +108,16 @@ class DeviceRollout:
             name: place.operand(values.unflatten(0, (source.horizon, source.num_envs)))
             for name, values in tensors.items()
         }
+        self.states = place.operand(tensors["state"]) if sequencing else None  # [B, networks, S].
+        if sequencing:
+            self.sequences = cut_into_sequences(source.horizon, source.num_envs, sequencing.length)
+            self._all_sequences = place.tensor(self.sequences.ravel())
+
+    def whole(self) -> Samples:
+        """Within a gradient step: every row, in sequences if there is memory."""
+        if not self.sequencing:
+            return self.samples
+        return self.samples.take_sequences(self._all_sequences, self.sequences.shape[1])
 
     def send(self) -> None:
         for feed in self._feeds:
@@ -117,28 +147,41 @@ class DeviceRollout:
 
 
 class RowSampler:
-    """Shuffled passes over a rollout, for a compiled step that reads its `rows` from a tensor."""
+    """Shuffled passes over a rollout, for a compiled step that reads its `rows` from a tensor.
+
+    With memory it shuffles whole sequences.
+    """
 
     def __init__(
         self, rollout: DeviceRollout, most_rows: int, rng: np.random.Generator, place: Placement
     ) -> None:
         self.samples = rollout.samples
-        total = len(self.samples.valid)
-        self._source = rollout.source
-        self._rng = rng
-        self._feed = place.feed(np.zeros(math.ceil(total / math.ceil(total / most_rows)), np.int64))
+        self._rollout, self._rng = rollout, rng
+        total, most, self._length = len(self.samples.valid), most_rows, 1
+        if sequencing := rollout.sequencing:
+            (total, self._length), most = rollout.sequences.shape, sequencing.per_batch(most_rows)
+        self._count = math.ceil(total / most)
+        self._feed = place.feed(np.zeros(math.ceil(total / self._count) * self._length, np.int64))
         self.rows = self._feed.tensor
 
     def minibatch(self) -> Samples:
+        if self._rollout.sequencing:
+            return self.samples.take_sequences(self.rows, self._length)
         return self.samples.take(self.rows)
 
     def run(self, step: Update, epochs: int) -> int:
         """Calls `step` with each minibatch in `rows`. Gives the number of calls."""
         calls = 0
         for _ in range(epochs):
-            for minibatch in self._source.minibatches(len(self.rows), self._rng):
+            for minibatch in self._minibatches():
                 self._feed.array[:] = minibatch
                 self._feed.send()
                 step()
                 calls += 1
         return calls
+
+    def _minibatches(self) -> Array:
+        rollout = self._rollout
+        if not rollout.sequencing:
+            return rollout.source.minibatches(len(self.rows), self._rng)
+        return np.resize(self._rng.permutation(rollout.sequences), (self._count, len(self.rows)))

@@ -11,7 +11,8 @@ from torch import Tensor
 from fastrl.algorithms.a2c import A2C
 from fastrl.algorithms.a3c import Gradient, GradientReceiver, GradientSender
 from fastrl.checkpoint.state import parts_of
-from fastrl.collect.actor import empty_rollout
+from fastrl.collect.actor import Actor, empty_rollout
+from fastrl.collect.memory import memory_extras
 from fastrl.collect.weights import Weights, tensors_of
 from fastrl.distributed.ray.launcher import WorkerContext
 from fastrl.distributed.ray.pool import WorkerPool
@@ -95,7 +96,8 @@ class A3CLoop(EnvLoop[A2C, None, Gradient]):
     def __init__(self, job: Job, site: WorkerSite) -> None:
         site.gradient_hook = self._receiver = GradientReceiver()
         super().__init__(job, site)
-        self.make_learner(empty_rollout(self.spec, 1, job.config.num_envs))  # It is never filled.
+        extras = Actor.extras | memory_extras(job.config.sequencing)
+        self.make_learner(empty_rollout(self.spec, 1, job.config.num_envs, extras))  # Never filled.
         pool = site.start_workers(GradientSampler, self.learner.policy)
         self.use(_Gradients(pool, self.learner, job.first_step))
 

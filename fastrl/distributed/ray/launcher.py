@@ -1,5 +1,6 @@
 """Starts a run's workers, and tells each what it is to do."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -12,11 +13,13 @@ import torch
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
+from fastrl.cuda.placement import HOST
 from fastrl.distributed.ray.actor import Role
 from fastrl.distributed.ray.connection import Connection, connected, require_reachable
 from fastrl.distributed.ray.pool import WorkerPool
 from fastrl.envs.names import bare_id
 from fastrl.nets.architecture import Architecture
+from fastrl.nets.critic import CriticMemory
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec
@@ -37,6 +40,7 @@ class WorkerContext:
     index: int
     restarts: int
     policy: Policy  # Like the learner's. Weights come with each task.
+    critics: CriticMemory
 
     @cached_property
     def config(self) -> Any:
@@ -72,15 +76,16 @@ class _WorkerSpec:
     run: Job
     spec: EnvSpec
     architecture: Architecture
+    critics: CriticMemory
     registered: gymnasium.envs.registration.EnvSpec | None  # The user's script may have made it.
 
     def __call__(self, index: int, restarts: int, closing: ExitStack) -> Role:
         if self.registered:
             gymnasium.registry[self.registered.id] = self.registered
         policy = Policy(self.spec, self.architecture, self.run.encoder)
-        context = WorkerContext(
-            closing.enter_context(self.run.with_keeper()), index, restarts, policy
-        )
+        policy.may_record &= not (self.critics.trunks and self.run.has_encoder)
+        run = closing.enter_context(self.run.with_keeper())
+        context = WorkerContext(run, index, restarts, policy, copy.deepcopy(self.critics))
         policy.allow_recording(context.config.compile)
         torch.set_num_threads(context.config.threads)
         return self.role(context, closing)
@@ -105,17 +110,25 @@ class Launcher:
         cpus = config.workers * _cpus_per_worker(config)
         return self._closing.enter_context(connected(config.ray_address, cpus))
 
-    def samplers(self, role: RoleType, policy: Policy) -> WorkerPool:
-        return self._launch(role, policy, self._config.workers, _cpus_per_worker(self._config))
+    def samplers(
+        self, role: RoleType, policy: Policy, critics: CriticMemory | None = None
+    ) -> WorkerPool:
+        config = self._config
+        return self._launch(role, policy, critics, config.workers, _cpus_per_worker(config))
 
     def evaluators(self, role: RoleType, policy: Policy) -> WorkerPool | None:
         """They borrow the CPUs of the samplers, which rest meanwhile."""
         count = min(self._config.eval_workers, self._config.eval_episodes)
-        return self._launch(role, policy, count, 0) if count else None
+        return self._launch(role, policy, None, count, 0) if count else None
 
-    def _launch(self, role: RoleType, policy: Policy, count: int, cpus: int) -> WorkerPool:
+    def _launch(
+        self, role: RoleType, policy: Policy, critics: CriticMemory | None, count: int, cpus: int
+    ) -> WorkerPool:
+        HOST.adopt(critics := copy.deepcopy(critics or CriticMemory()))
         registered = gymnasium.registry.get(bare_id(self._run.run_spec.env))
-        worker_spec = _WorkerSpec(role, self._run, policy.spec, policy.architecture, registered)
+        worker_spec = _WorkerSpec(
+            role, self._run, policy.spec, policy.architecture, critics, registered
+        )
         pool = WorkerPool(self._connection, worker_spec, count, cpus)
         self._closing.callback(pool.close)
         return pool

@@ -9,6 +9,7 @@ import numpy as np
 from fastrl.collect.actor import empty_rollout
 from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.exploration import ExploringActor
+from fastrl.collect.memory import memory_extras
 from fastrl.collect.synchronous import RolloutCollector, TransitionCollector
 from fastrl.collect.weights import Weights, tensors_of
 from fastrl.distributed.ray.launcher import WorkerContext
@@ -26,7 +27,7 @@ class _Sampler:
     def __init__(self, context: WorkerContext, closing: ExitStack) -> None:
         self._context, self._site = context, Site(context.job, closing)
         self.envs = self._site.envs
-        self._weights = Weights(tensors_of(context.policy))
+        self._weights = Weights(tensors_of(context.policy, context.critics))
 
     def _report(self, steps_before: int) -> Report:
         return report_of(self.envs, self.envs.steps - steps_before, self._context.share.start)
@@ -43,12 +44,12 @@ class RolloutSampler(_Sampler):
     def __init__(self, context: WorkerContext, closing: ExitStack) -> None:
         super().__init__(context, closing)
         envs, config = self.envs, context.config
-        actor = self._site.actor_type(context.policy, self._site.rng)
+        actor = self._site.actor_type(context.policy, self._site.rng, context.critics)
         self._rollout = empty_rollout(
             envs.spec,
             config.horizon,
             envs.num_envs,
-            actor.extras,
+            actor.extras | memory_extras(config.sequencing),
             with_final_obs=envs.resets_at_once,
         )
         self._collector = RolloutCollector(envs, actor)
@@ -96,7 +97,9 @@ class TransitionSampler(_Sampler):
         is_first = self._collector is None
         if self._collector is None:  # It chooses an action at once, and so needs the weights.
             config, share, rng = context.config, context.share, self._site.rng
-            actor = ExploringActor(context.policy, rng, config, lambda: envs.steps, share)
+            actor = ExploringActor(
+                context.policy, rng, config, lambda: envs.steps, share, context.critics
+            )
             self._collector = TransitionCollector(envs, actor, config)
             envs.episodes = earlier_episodes
         self._collector.env_steps = run_steps
@@ -112,11 +115,16 @@ class TransitionSampler(_Sampler):
         chain = [step["obs"] for step in steps] + [step["next_obs"] for step in last]
         actions = [step["action"] for step in steps]
         actions += [step["next_extras"]["action"] for step in last if step["next_extras"]]
+        fields: dict[str, Any] = {
+            name: np.concatenate([step[name] for step in steps]) for name in Step._fields[1:]
+        }
+        if names := steps[0]["extras"]:
+            fields["extras"] = {n: np.concatenate([s["extras"][n] for s in steps]) for n in names}
         return TransitionPart(
             obs={key: np.concatenate([each[key] for each in chain]) for key in chain[0]},
             action=np.concatenate(actions),
             offset=len(last) * self.envs.num_envs,
-            fields={name: np.concatenate([s[name] for s in steps]) for name in Step._fields[1:]},
+            fields=fields,
             is_first=is_first,
             report=report,
         )

@@ -38,6 +38,7 @@ from fastrl.distributed.ray.roles import (
 )
 from fastrl.distributed.reports import ReportingCollector
 from fastrl.envs import Envs
+from fastrl.nets.critic import CriticMemory
 from fastrl.nets.normalizer import RewardScaler
 from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
@@ -46,7 +47,7 @@ from fastrl.training.environments import open_training_envs
 from fastrl.training.evaluator import Evaluate, EvaluationEnvs
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.seed_streams import SeedStream, seed_of_process
-from fastrl.training.site import Site
+from fastrl.training.site import Site, critic_memory_of
 
 # One to work on and one waiting, so that a worker never rests while the learner keeps up.
 _TRANSITION_TASKS = 2
@@ -65,9 +66,11 @@ class WorkerSite(Site):
         config = replace(self.job.config, collect="sync", env_workers=None, env_threads=1)
         return self.closing.enter_context(open_training_envs(self.job, config, describing=1))
 
-    def start_workers(self, role: RoleType, policy: Policy) -> WorkerPool:
+    def start_workers(
+        self, role: RoleType, policy: Policy, critics: CriticMemory | None = None
+    ) -> WorkerPool:
         """Gives those that collect. Any that evaluate start beside them."""
-        samplers = self._launcher.samplers(role, policy)
+        samplers = self._launcher.samplers(role, policy, critics)
         self._evaluators = self._launcher.evaluators(EvaluationSampler, policy)
         for pool in filter(None, (samplers, self._evaluators)):
             pool.wait_for_start()
@@ -76,7 +79,7 @@ class WorkerSite(Site):
     def rollouts(
         self, config: RolloutConfig, learner: Learner, normalizers: Normalizers
     ) -> RolloutSource:
-        pool = self.start_workers(RolloutSampler, learner.policy)
+        pool = self.start_workers(RolloutSampler, learner.policy, critic_memory_of(learner))
         return RolloutsFromWorkers(pool, learner, self.job.first_step, config)
 
     def transitions(
@@ -86,7 +89,8 @@ class WorkerSite(Site):
         normalizers: Normalizers,
         buffer: ReplayBuffer,
     ) -> TransitionSource:
-        pool, step = self.start_workers(TransitionSampler, learner.policy), self.job.first_step
+        pool = self.start_workers(TransitionSampler, learner.policy, critic_memory_of(learner))
+        step = self.job.first_step
         return TransitionsFromWorkers(pool, learner, step, config, buffer, normalizers.observe)
 
     def evaluator(self, policy: Policy, envs: EvaluationEnvs) -> Evaluate:
@@ -101,11 +105,11 @@ class FromWorkers(ReportingCollector[Out, Result]):
     def __init__(
         self, pool: WorkerPool, learner: Learner, first_step: int, sent: Sequence[Tensor] = ()
     ) -> None:
-        """Workers are `sent` these tensors, by default the policy's."""
+        """Workers are `sent` these tensors, by default those that acting needs."""
         super().__init__(first_step)
         self.pool = pool
         self._learner = learner
-        self._weights = Weights(sent or tensors_of(learner.policy))
+        self._weights = Weights(sent or tensors_of(learner.policy, critic_memory_of(learner)))
         self._lag = self._arrivals = 0
 
     def call_envs(self, method: str, arguments: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Gives grouped instructions their memory, and makes the native program that runs them."""
 
 import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fastrl import _core
-from fastrl.engine.capture import Call
+from fastrl.engine.capture import Call, CaptureError, Repeat
 from fastrl.engine.native.instructions import Instruction
 from fastrl.engine.native.loops import Loop, LoopMaker, Operand, group
+from fastrl.engine.native.lowering import lower
+from fastrl.engine.native.simplify import simplify
 from fastrl.engine.views import Buffer, View, leaves, mapped
 from fastrl.spec import Array
 from fastrl.torch_state import current_generator, lending_generator
@@ -68,10 +70,28 @@ class Part(NamedTuple):
     run: Callable[[], None]
 
 
+class Turns(NamedTuple):
+    """How often a loop's body runs, and the bytes by which its views of some buffers move on."""
+
+    times: int
+    strides: Mapping[Buffer, int]
+
+
+def assemble(calls: list[Call], threads: int, turns: Turns | None = None) -> "Assembly":
+    """Lowers and simplifies the calls, and works out their constants."""
+    once, every_call = simplify(lower(calls, threads))
+    for stage in Assembly(once, threads).stages:
+        stage()
+    return Assembly(every_call, threads, turns)
+
+
 class Assembly:
     """`stages` run it all: each is a stretch of native loops, or one call of torch."""
 
-    def __init__(self, instructions: list[Instruction], threads: int) -> None:
+    def __init__(
+        self, instructions: list[Instruction], threads: int, turns: Turns | None = None
+    ) -> None:
+        self._threads = threads
         groups, make_loops = group(instructions), LoopMaker(instructions, threads)
         loops = [[] if members[0].call else make_loops(members) for members in groups]
         used = [_buffers_of(*pair) for pair in zip(groups, loops, strict=True)]
@@ -84,6 +104,10 @@ class Assembly:
         self._numbers = {buffer: number for number, buffer in enumerate(lasting, 1)}
         self._scratch_bytes = 0
         described = [self._describe(loop) for each in loops for loop in each]
+        if turns:
+            if any(each.call for each in instructions):
+                raise CaptureError("a scan's step has an operation that only torch can do")
+            described = self._in_turns(described, turns)
         arrays = [self._arena, *map(self._bytes_of, lasting)]
         program = _core.Program(arrays, self._scratch_bytes, described)
 
@@ -92,14 +116,14 @@ class Assembly:
         begun = done = 0
         for members, own in zip(groups, loops, strict=True):
             if call := members[0].call:
-                self.parts.append(Part(members, self._call_of_torch(call)))
+                self.parts.append(Part(members, self._runner_of(call)))
                 self.stages += [program.stretch(begun, done)] * (begun < done)
                 self.stages.append(self.parts[-1].run)
                 begun = done
             else:
                 self.parts.append(Part(members, program.stretch(done, done + len(own))))
                 done += len(own)
-        self.stages += [program.stretch(begun, done)] * (begun < done)
+        self.stages += [program.stretch(begun, len(described))] * (begun < done)
 
     def _describe(self, loop: Loop) -> Any:
         scratch = [[o.view.buffer for o in call.operands if o.is_scratch] for call in loop.calls]
@@ -118,6 +142,26 @@ class Assembly:
         calls = [(*call[:3], list(map(describe, call.operands))) for call in loop.calls]
         return loop.counts, loop.parts, calls
 
+    def _in_turns(self, described: list[Any], turns: Turns) -> list[Any]:
+        strides = {self._numbers.get(buffer): step for buffer, step in turns.strides.items()}
+
+        def moved(operand: Any, turn: int) -> Any:
+            number, offset, name, *steps = operand
+            if number not in strides:
+                return operand
+            return (
+                number,
+                offset + turn * strides[number] // getattr(torch, name).itemsize,
+                name,
+                *steps,
+            )
+
+        return [
+            (counts, parts, [(*call[:3], [moved(x, turn) for x in call[3]]) for call in calls])
+            for turn in range(turns.times)
+            for counts, parts, calls in described
+        ]
+
     def _bytes_of(self, buffer: Buffer) -> Array:
         if buffer.tensor is None:
             return self._arena[self._starts[buffer] :][: buffer.nbytes]
@@ -126,6 +170,22 @@ class Assembly:
     def _tensor_of(self, view: View) -> Tensor:
         storage = torch.from_numpy(self._bytes_of(view.buffer)).untyped_storage()
         return torch.empty(0, dtype=view.dtype).set_(storage, view.offset, view.shape, view.strides)
+
+    def _runner_of(self, call: Call) -> Callable[[], None]:
+        repeat = call.operation
+        if not isinstance(repeat, Repeat):
+            return self._call_of_torch(call)
+        # To the body, which is a plan of its own, this one's temporaries are tensors that last.
+        lasting = {
+            known: Buffer(known.nbytes, tensor=self._tensor_of(view))
+            for known, view in zip(repeat.buffers, call.args, strict=True)
+        }
+        body = mapped(
+            View, lambda v: v._replace(buffer=lasting.get(v.buffer, v.buffer)), repeat.calls
+        )
+        turns = Turns(repeat.times, dict(zip(lasting.values(), repeat.strides, strict=True)))
+        (stage,) = assemble(body, self._threads, turns).stages
+        return stage
 
     def _call_of_torch(self, call: Call) -> Callable[[], None]:
         args, kwargs = mapped(View, self._tensor_of, (call.args, call.kwargs))

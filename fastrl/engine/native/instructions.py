@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fastrl.engine.capture import Call
+from fastrl.engine.capture import Call, Repeat
 from fastrl.engine.views import View, merged_dims
 
 # Each element of the result follows from the same element of the inputs. The number is roughly how
@@ -28,7 +28,7 @@ class Instruction:
     [..., K, N], and then any others. A convolution's views are dense, in the order that it needs.
     """
 
-    kernel: str  # "torch" makes `call`.
+    kernel: str  # "torch" makes `call`, which is of torch or a `Repeat`.
     writes: list[View]
     reads: list[View]
     source: str  # The ATen operation that it stems from.
@@ -46,6 +46,10 @@ class Instruction:
     @property
     def views(self) -> list[View]:
         return self.writes + self.reads
+
+    @property
+    def calls_torch(self) -> bool:
+        return self.call is not None and not isinstance(self.call.operation, Repeat)
 
     @property
     def transposes(self) -> bool:

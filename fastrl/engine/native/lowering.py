@@ -2,7 +2,7 @@
 
 import torch
 
-from fastrl.engine.capture import Call, Capture
+from fastrl.engine.capture import Call, Repeat
 from fastrl.engine.native.instructions import Instruction
 from fastrl.engine.native.rules import find_rule
 from fastrl.engine.native.values import Builder, UnsupportedError, Value
@@ -11,10 +11,12 @@ from fastrl.engine.views import Buffer, View, leaves, mapped
 _ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
-def lower(captured: Capture, threads: int) -> list[Instruction]:
+def lower(calls: list[Call], threads: int) -> list[Instruction]:
     lowering = _Lowering(Builder(threads))
-    for call in captured.calls:
-        if _does_work(call):
+    for call in calls:
+        if isinstance(call.operation, Repeat):
+            lowering.add_whole(call, "scan")
+        elif _does_work(call):
             lowering.add(call)
     return lowering.builder.instructions
 
@@ -45,7 +47,7 @@ class _Lowering:
         except UnsupportedError:
             del builder.instructions[before:]
             builder.seed = seed
-            self._add_call_of_torch(call)
+            self.add_whole(call, builder.source)
 
     def _add_by_rule(self, call: Call) -> None:
         builder, rule = self.builder, find_rule(call.operation)
@@ -69,13 +71,14 @@ class _Lowering:
             builder.value(target).assign(_in_shape(value, view.shape))
         self._successors |= successors
 
-    def _add_call_of_torch(self, call: Call) -> None:
+    def add_whole(self, call: Call, source: str) -> None:
+        """As one instruction that the later stages do not look into."""
         call = Call(call.operation, *mapped(View, self._current, call[1:]))
         reads = list(leaves(View, (call.args, call.kwargs)))
         given = {view.buffer for view in reads}
         made = [view for view in leaves(View, call.result) if view.buffer not in given]
         self.builder.instructions.append(
-            Instruction("torch", call.written + made, reads, self.builder.source, call=call)
+            Instruction("torch", call.written + made, reads, source, call=call)
         )
 
     def _current(self, view: View) -> View:

@@ -19,9 +19,7 @@ from fastrl.engine.capture import (
     require_on,
     restoring,
 )
-from fastrl.engine.native.assembly import Assembly, Part
-from fastrl.engine.native.lowering import lower
-from fastrl.engine.native.simplify import simplify
+from fastrl.engine.native.assembly import Part, assemble
 from fastrl.engine.views import leaves
 from fastrl.torch_state import undoing_draws
 
@@ -50,7 +48,7 @@ class Plan:
         self.name = name
         self._step = step
         began = time.perf_counter()
-        captured = capture(step, keep_result=keep_result)
+        captured = capture(step, keep_result=keep_result, keep_loops=True)
         self.result = captured.result
         trusted = () if private is None else leaves(Tensor, (private, self.result))
         self._private = {tensor.untyped_storage() for tensor in trusted}
@@ -77,7 +75,7 @@ class Plan:
     def _follow_moves(self) -> None:
         if not self.is_current:
             began = time.perf_counter()
-            self._plan(capture(self._step_into_result), began)
+            self._plan(capture(self._step_into_result, keep_loops=True), began)
 
     def _step_into_result(self) -> None:
         fresh_result = self._step()
@@ -91,10 +89,7 @@ class Plan:
         require_on(torch.device("cpu"), captured)
         self._written = _written_tensors(captured)
         threads = min(torch.get_num_threads(), _MOST_THREADS)
-        once, every_call = simplify(lower(captured, threads))
-        for stage in Assembly(once, threads).stages:
-            stage()
-        self._assembly = Assembly(every_call, threads)
+        self._assembly = assemble(captured.calls, threads)
         self._stages = self._assembly.stages
         lasting = {
             view.buffer: view.buffer.tensor for call in captured.calls for view in call.views
@@ -123,7 +118,7 @@ class Plan:
     def fallbacks(self) -> Counter[str]:
         """How often each call hands each operation to torch."""
         firsts = (part.instructions[0] for part in self._assembly.parts)
-        return Counter(first.source for first in firsts if first.call)
+        return Counter(first.source for first in firsts if first.calls_torch)
 
     def report(self) -> str:
         """What each part costs, and which are torch's. This times them, and undoes their work."""
@@ -167,7 +162,8 @@ def _label(part: Part) -> str:
     shapes = [
         view.shape for view in (first.reads[:2] if first.kernel == "matmul" else first.writes)
     ]
-    where = "torch " if first.call else "native"
+    shapes = [] if first.call and not first.calls_torch else shapes  # A scan's are only bytes.
+    where = "torch " if first.calls_torch else "native"
     return f"{where} {', '.join(names)} {' '.join(str(list(shape)) for shape in shapes)}"
 
 

@@ -7,7 +7,7 @@ from typing import Generic, Never, TypeAlias, TypeVar
 import torch
 
 from fastrl.algorithms.bc import Examples
-from fastrl.algorithms.common.learner import Learner, Setup
+from fastrl.algorithms.common.learner import Learner, OwnCritic, Setup
 from fastrl.algorithms.common.temporal_difference import Transitions
 from fastrl.buffers import ReplayBuffer, RolloutBuffer
 from fastrl.checkpoint.state import require_resumable
@@ -79,6 +79,8 @@ class Loop(Generic[LearnerT]):
         config, learner_type = self.job.config, self.job.learner_type
         if not hasattr(learner_type, "saved"):  # Or it would resume with new weights.
             raise UsageError(f"{learner_type.__name__} must list what checkpoints hold in `saved`")
+        if config.sequencing and not self.job.has_shipped_learner:
+            raise UsageError(f"memory needs one of fastrl's learners, not {learner_type.__name__}")
         compiler, precision = self.compiler, (config.precision, self.place.device.type)
         self._data, scaler = data, None
         if isinstance(config, OffPolicyConfig) and config.normalize_reward:
@@ -88,7 +90,7 @@ class Loop(Generic[LearnerT]):
         def compile_step(step: Callable[[], None]) -> Update:
             step = scaler.before(step) if scaler else step
             update = compiler(with_precision(step, *precision), wrapper)
-            may_draw = self.job.encoder is not None or not is_shipped
+            may_draw = self.job.has_encoder or not is_shipped
             # A native plan finds the run's generator itself, and a GPU's graph has the GPU's.
             if may_draw and compiler.mode != "native" and self.place.is_host:
                 return lending_generator()(update)
@@ -103,6 +105,7 @@ class Loop(Generic[LearnerT]):
             place=self.place,
             keeps_linear_q=self.job.keeps_linear_q,
             gradient_hook=self._gradient_hook,
+            critic=OwnCritic.of(config, self.job.critic_encoder),
         )
         with nullcontext() if is_shipped else lending_generator():
             self.learner = learner_type(config, setup, data)
@@ -148,7 +151,9 @@ class Loop(Generic[LearnerT]):
     def prepare_evaluation(self) -> None:
         """Before the run has a folder, so that a mistake in `eval_env` leaves nothing behind."""
         if self.job.env != NO_ENV:
-            self.evaluation_envs = evaluation_envs(self.job, self.spec, None, self._closing)
+            self.evaluation_envs = evaluation_envs(
+                self.job, self.learner.policy.spec, None, self._closing
+            )
 
     def evaluator(self, policy: Policy) -> Evaluate | None:
         """None if there is nothing to evaluate on."""
@@ -186,7 +191,7 @@ def _seed_for_user_code(job: Job, stream: SeedStream, closing: ExitStack) -> tor
     run_spec = job.run_spec
     seed = stream.seed(run_spec.config.seed, job.first_step)
     has_users_env = run_spec.env != NO_ENV and env_family(run_spec.env) is None
-    has_users_network = job.encoder is not None or not job.has_shipped_learner
+    has_users_network = job.has_encoder or not job.has_shipped_learner
     if not (has_users_env or has_users_network or job.callbacks or job.goal_reward):
         return torch.Generator().manual_seed(seed)
     closing.enter_context(seeded_globally(seed))

@@ -48,7 +48,9 @@ class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
 
     def prepare_evaluation(self) -> None:
         envs, config = self.site.envs, self.job.config
-        self.evaluation_envs = evaluation_envs(self.job, self.spec, envs, self._closing)
+        self.evaluation_envs = evaluation_envs(
+            self.job, self.learner.policy.spec, envs, self._closing
+        )
         if self.evaluation_envs.is_shared and self.site.steps_envs:
             if config.collect == "async" and config.eval_every != 0:
                 raise CannotPauseError(
