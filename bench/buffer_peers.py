@@ -181,3 +181,25 @@ def sb3_uniform(capacity: int, example: Step) -> Peer:
         return partial(buffer.add, *arrays, step["terminated"] | step["truncated"], infos)
 
     return Peer(prepare, lambda _: buffer.sample(BATCH_SIZE))
+
+
+def fastrl_sequences(count: int, length: int, capacity: int, example: Step) -> Peer:
+    buffer = ReplayBuffer(capacity, num_envs=len(example["reward"]), seed=0)
+    return Peer(
+        lambda step: partial(buffer.add, **step),
+        lambda _: buffer.sample_sequences(count, length, to="cpu"),
+    )
+
+
+def torchrl_slices(count: int, length: int, capacity: int, example: Step, **options: Any) -> Peer:
+    """Its storage has an axis for the envs and one for time, along which slices run."""
+    storage = torchrl_data.LazyTensorStorage(capacity, ndim=2)
+    sampler = torchrl_data.SliceSampler(slice_len=length, end_key="done", **options)
+    buffer = torchrl_data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=count * length)
+
+    def prepare(step: Step) -> Callable[[], object]:
+        step = step | {"done": (step["terminated"] | step["truncated"])[:, None]}
+        tensors = {key: torch.from_numpy(rows)[:, None] for key, rows in step.items()}
+        return partial(buffer.extend, TensorDict(tensors, batch_size=(len(step["reward"]), 1)))
+
+    return Peer(prepare, lambda _: buffer.sample())

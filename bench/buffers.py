@@ -130,6 +130,22 @@ def growth_rows(names: list[str], scale: Scale) -> Iterator[list[str]]:
         yield [f"{rows:,} rows", *cells(race(draws, scale))]
 
 
+def sequence_rows(scale: Scale) -> Iterator[list[str]]:
+    """TorchRL can keep its index of episodes for as long as nothing is added."""
+    steps, rows = vector_episode(), max(scale.rows, 2**13)
+    for count, length in (16, 16), (32, 64):
+        cached = partial(peers.torchrl_slices, cache_values=True)
+        makers = {"fastrl": peers.fastrl_sequences, "TorchRL": cached}
+        buffers = {
+            name: FullBuffer(partial(make, count, length), rows, steps)
+            for name, make in makers.items()
+        }
+        draws = {name: buffer.draw for name, buffer in buffers.items()}
+        yield [f"Sample {count} of {length} steps", *cells(race(draws, scale))]
+        both = {name: lambda b=buffer: (b.add(), b.draw()) for name, buffer in buffers.items()}
+        yield ["The same, and add 64 rows", *cells(race(both, scale))]
+
+
 def report_growth_of_rss(factory: Factory, rows: int, steps: list[Step], pipe: Connection) -> None:
     FullBuffer(factory, 256, steps)  # Whatever loads or compiles on first use does so here.
     before = psutil.Process().memory_info().rss
@@ -187,6 +203,8 @@ def main() -> None:
     ):
         header = [f"{kind}, {scale.rows:,} rows, µs", *factories, "Lead"]
         print_table(header, speed_rows(factories, draw, scale))
+    header = [f"Sequences, {scale.rows:,} rows, µs", "fastrl", "TorchRL", "Lead"]
+    print_table(header, sequence_rows(scale))
     native = ["fastrl", "cpprb", "rlox"]
     print_table(["Sample 256 and update, µs", *native, "Lead"], growth_rows(native, scale))
 

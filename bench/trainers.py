@@ -166,6 +166,18 @@ def sb3_trainer(workload: Workload, threads: int) -> Trainer:
     return _timed_learning(model, workload.config.steps, _count_steps(optimizer))
 
 
+def recurrent_sb3_trainer(workload: Workload, threads: int) -> Trainer:
+    import sb3_contrib
+    import torch
+
+    torch.set_num_threads(threads)
+    settings = baselines_settings(workload)
+    settings["policy_kwargs"]["lstm_hidden_size"] = workload.config.memory_size
+    envs = baselines_envs(replace(workload, env=workload.env.removeprefix("gym:")))
+    model = sb3_contrib.RecurrentPPO("MlpLstmPolicy", envs, **settings)
+    return _timed_learning(model, workload.config.steps, _count_steps(model.policy.optimizer))
+
+
 def sbx_trainer(workload: Workload, threads: int) -> Trainer:
     import os
 

@@ -295,6 +295,8 @@ class ReplayBuffer(Storable):
             raise ValueError("cannot sample: the buffer is empty")
         if out is not None and not isinstance(out, Batch):
             raise TypeError(f"out is a {type(out).__name__}; expected a Batch")
+        if isinstance(out, SequenceBatch):  # Its flags would be left as they were.
+            raise TypeError("out is a SequenceBatch, which sample_sequences refills")
         if not isinstance(self._native, _replay.Buffer):
             return self._native.sample(batch_size, batches, beta, out, to)
         if to is None and (out is None or not hasattr(out.id, "detach")):

@@ -35,6 +35,10 @@ def distance(achieved, desired):
     return np.abs(achieved - desired)
 
 
+def is_zero(rows):
+    return all(map(is_zero, rows.values())) if isinstance(rows, dict) else not rows.any()
+
+
 def stacked(rows):
     if isinstance(rows[0], dict):
         return {key: stacked([row[key] for row in rows]) for key in rows[0]}
@@ -154,6 +158,22 @@ class BufferAndModel(RuleBasedStateMachine):
             if self.functions:
                 expected |= self.relabelled(id_, expected, row["obs"]["desired_goal"])
             assert same(expected, {name: row[name] for name in expected})
+
+    @precondition(lambda self: not self.functions and self.model.drawable())
+    @invariant()
+    def sequences_match(self):
+        length = int(self.rng.integers(1, 7))
+        batch = self.buffer.sample_sequences(300, length)
+        ids, indices = np.unique(batch.id[:, 0], return_index=True)
+        assert set(ids) <= set(self.model.drawable())
+        for id_, index in zip(ids, indices, strict=True):
+            found, steps = row_of(as_dict(batch), index), self.model.sequence(id_, length)
+            assert found["mask"].tolist() == [t < len(steps) for t in range(length)]
+            for t, expected in enumerate(steps):
+                assert same(expected, {name: row_of(found[name], t) for name in expected})
+            padding = row_of(found, slice(len(steps), None))
+            assert (padding.pop("id") == -1).all()
+            assert is_zero(padding)
 
     def relabelled(self, id_, transition, goal):
         def achieved(ids):

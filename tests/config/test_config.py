@@ -7,7 +7,7 @@ import pytest
 
 from fastrl import UsageError
 from fastrl.config import A2CConfig, DQNConfig, PPOConfig
-from fastrl.config.layers import layer_config, preset_for, presets_of
+from fastrl.config.layers import Layers, layer_config, preset_for, presets_of
 from fastrl.config.registry import ALGORITHMS, find_algorithm
 from fastrl.config.run_spec import RunSpec, read_config_file
 from fastrl.config.settings import settings_of
@@ -131,12 +131,18 @@ def test_every_preset_is_valid_and_names_something_real(algo):
 
     ids = list_envs()
     known = {*ids["envpool"], *ids["tasks"], *map(env_family, ids["envpool"])}
+    known |= {"CartPoleNoVel-v1", "PendulumNoVel-v1"}  # In examples/.
+    known |= {f"popgym-{name}Easy-v0" for name in ("RepeatPrevious", "PositionOnlyCartPole")}
     presets = tomllib.loads((resources.files("fastrl.config") / f"presets/{algo}.toml").read_text())
     assert "default" in presets
     for name in presets:
-        assert fnmatch.filter({*known, "default", "many_envs"}, name)
-        assert preset_for(algo, name, None) == name, "an earlier pattern hides it"
-        assert layer_config(algo, name, keywords={}) != find_algorithm(algo).config()
+        env = name.removeprefix("memory.")
+        memory = {} if env == name else {"memory": "gru"}
+        assert fnmatch.filter({*known, "default", "many_envs"}, env)
+        layers = Layers(algo=algo, keywords=memory)
+        assert layers.choose_preset(env, None) == name, "an earlier pattern hides it"
+        assert layers.config(name) != find_algorithm(algo).config(**memory)
+        assert "memory" not in presets[name], "programs that call act(obs) would break"
 
 
 def test_an_env_gets_its_own_preset_or_a_patterns_or_its_familys_and_no_mixture():

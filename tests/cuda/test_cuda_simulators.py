@@ -63,6 +63,15 @@ def test_it_learns_and_logs_what_the_host_would(on_device, algo, env, options, m
         assert found == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("memory", ["gru", "lstm"])
+def test_the_state_of_memory_stays_on_the_device_too(on_device, memory, monkeypatch):
+    settings = {"memory": memory, "memory_size": 8, "optimizer": "sgd", "lr": 0.05}
+    slow = on_device("ppo", IsaacLab, callbacks=[Watching()], **settings)
+    monkeypatch.setattr("fastrl.training.site.RolloutCollector", None)
+    fast = on_device("ppo", IsaacLab, **settings)
+    torch.testing.assert_close(weights_of(fast.policy), weights_of(slow.policy), atol=1e-4, rtol=0)
+
+
 def test_no_step_reads_from_the_device(on_device, monkeypatch):
     events = []
 

@@ -78,6 +78,16 @@ class ReplayModel:
             "discount": 0 if window[-1]["terminated"] else self.gamma ** len(window),
         }
 
+    def sequence(self, id_, length):
+        """Its real steps."""
+        episode, steps = self.episode_of[id_], []
+        for each in [later for later in episode.ids if later >= id_][:length]:
+            step, is_last = self.steps[each], each == episode.ids[-1] and not episode.is_open
+            discount = 0 if step["terminated"] else self.gamma
+            truncated = is_last and not step["terminated"]
+            steps.append(step | {"id": each, "discount": discount, "truncated": truncated})
+        return steps
+
     def goal_steps(self, id_, strategy):
         """The steps whose achieved goal may become that of this one."""
         ids = [step for step in self.episode_of[id_].ids if step in self.stored()]

@@ -67,6 +67,8 @@ def test_a_sound_gpu_passes_the_trial(gpu, caplog, algo):
         ("ppo", {"collect": "async", "env_batch": 8, "precision": "bf16", "workers": 2}),
         ("dqn", {"target": "sarsa", "replay": "prioritized", "n_step": 20, "num_envs": 64}),
         ("dqn", {"her": "future", "workers": 1, "worker_episodes": 3}),
+        ("ppo", {"memory": "lstm", "horizon": 64}),
+        ("dqn", {"memory": "gru", "replay": "prioritized", "n_step": 3, "batch_size": 64}),
         ("dqn", {"encoder": nn.Sequential(nn.LazyLinear(4), nn.Dropout())}),
     ],
 )
