@@ -37,7 +37,7 @@ def assert_ratio_is_one(learner):
     distribution, value = learner.network(batch.obs)
     assert batch.log_ratio(distribution)[batch.valid].abs().max() < 1e-5
     assert (value - batch.value)[batch.valid].abs().max() < 1e-5
-    assert batch.log_prob[batch.valid].std() > 1e-4
+    assert batch.extras["log_prob"][batch.valid].std() > 1e-4
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -109,9 +109,11 @@ def test_the_executor_learns_what_eager_torch_does(train, algo, memory):
         ("ppo", {"memory": "lstm"}),
         ("ppo", {"memory": "gru", "collect": "async", "env_option": {"continuous": True}}),
         ("a2c", {"memory": "gru", "horizon": 8, "optimizer": "adam"}),
+        ("a3c", {"memory": "gru", "horizon": 8, "optimizer": "adam"}),
     ],
 )
-def test_memory_solves_what_cannot_be_solved_without(train, algo, settings):
+def test_memory_solves_what_cannot_be_solved_without(train, monkeypatch, algo, settings):
+    run_workers_inline(monkeypatch)
     usual = {"steps": 6000, "num_envs": 8, "horizon": 16, "lr": 0.01, "hidden": (16,)}
     usual |= {"memory_size": 16, "compile": "native", "eval_episodes": 60}
     assert train(algo, Cue, **usual | settings).summary["eval_return"] > 0.95

@@ -1,6 +1,7 @@
 """The state on its way through `act`, evaluation, recording, resuming and export; and refusals."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -11,8 +12,10 @@ from stored_runs import StopAt, assert_same_learner
 
 import fastrl
 from fastrl import UsageError
+from fastrl.algorithms.ppo import PPO
 from fastrl.cli import main
 from fastrl.config.layers import Layers
+from fastrl.config.registry import ALGORITHMS
 
 QUICK = {"preset": "none", "threads": 1, "eval_every": 0, "eval_episodes": 1}
 
@@ -76,10 +79,13 @@ def test_wrong_calls_are_told_the_right_one(solved, train):
 
 
 def test_evaluation_recording_and_video_carry_the_state(solved, tmp_path):
-    assert fastrl.evaluate(solved.path, Cue, episodes=50).mean == 1
+    assert min(fastrl.evaluate(solved.path, env=Cue, episodes=50).returns) == 1
     fastrl.record_dataset(solved.path, tmp_path / "data-v0", env=Cue, episodes=20)
     assert fastrl.load_dataset(tmp_path / "data-v0").reward.sum() == 20
-    assert fastrl.record_video(solved.path, tmp_path / "cue.mp4", env=Cue, episodes=12).mean == 1
+    assert (
+        min(fastrl.record_video(solved.path, tmp_path / "cue.mp4", env=Cue, episodes=12).returns)
+        == 1
+    )
 
 
 def test_the_onnx_file_takes_and_returns_the_state(solved, tmp_path):
@@ -87,7 +93,8 @@ def test_the_onnx_file_takes_and_returns_the_state(solved, tmp_path):
     session = onnxruntime.InferenceSession(path)
     assert [each.name for each in session.get_inputs()] == ["obs", "state_in"]
     assert [each.name for each in session.get_outputs()] == ["action", "state_out"]
-    assert json.loads(session.get_modelmeta().custom_metadata_map["state"])
+    described = json.loads(session.get_modelmeta().custom_metadata_map["fastrl"])
+    assert described["state"] == ["state_in", "state_out"]
 
     def act(obs, state, starts):
         return session.run(None, {"obs": obs, "state_in": state * ~starts[:, None]})
@@ -99,7 +106,7 @@ def test_the_onnx_file_takes_and_returns_the_state(solved, tmp_path):
     ("algo", "env", "settings"),
     [
         ("ppo", "CartPole-v1", {"horizon": 8, "memory": "lstm"}),
-        ("a2c", Cue, {"env_option": {"lengths": (7, 11)}}),
+        ("a2c", Cue, {"env_option": {"lengths": [7, 11]}}),
         ("dqn", "CartPole-v1", {"replay": "prioritized"}),
         ("sac", "Pendulum-v1", {"max_episode_steps": 23}),
     ],
@@ -117,7 +124,7 @@ def test_a_run_resumes_exactly_in_the_middle_of_episodes(train, algo, env, setti
 
 def test_a_run_may_begin_from_weights_with_the_same_memory(solved, train):
     memory = solved.policy.architecture.memory
-    settings = {"init_from": solved.path, "steps": 1, "horizon": 4, "lr": 0}
+    settings = {"init_from": solved.path, "steps": 1, "horizon": 4, "lr": 0, "hidden": (16,)}
     again = train("ppo", Cue, memory=memory, **settings)
     assert weights_of(again.policy).equal(weights_of(solved.policy))
     with pytest.raises(UsageError, match="memory"):
@@ -127,7 +134,7 @@ def test_a_run_may_begin_from_weights_with_the_same_memory(solved, train):
 @pytest.mark.parametrize(
     ("algo", "settings", "message"),
     [
-        *((algo, {}, f"{algo} has no memory; these do: .*ppo") for algo in ("vpg", "trpo", "a3c")),
+        *((algo, {}, f"{algo} has no memory; these do: .*ppo") for algo in ("vpg", "trpo")),
         *((algo, {}, f"{algo} has no memory") for algo in ("reps", "bc", "maml")),
         ("ppo", {"burn_in": 2}, "ppo has no burn_in; these do: dqn"),
         ("ppo", {"sequence_length": 9, "horizon": 8}, "sequence_length 9 is above horizon 8"),
@@ -144,6 +151,15 @@ def test_what_cannot_have_memory_is_refused_at_the_start(train, tmp_path, algo, 
     with pytest.raises(UsageError, match=message):
         train(algo, "CartPole-v1", memory="gru", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_users_learner_is_not_handed_states_that_it_knows_nothing_of(train, monkeypatch):
+    class Mine(PPO):
+        pass
+
+    monkeypatch.setitem(ALGORITHMS, "mine", replace(ALGORITHMS["ppo"], name="mine", learner=Mine))
+    with pytest.raises(UsageError, match="one of fastrl's learners, not Mine"):
+        train("mine", Cue, memory="gru")
 
 
 def test_the_command_line_says_so_too(capsys):

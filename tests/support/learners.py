@@ -1,6 +1,6 @@
 """Learners on made-up data, with no environment."""
 
-from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,11 +9,12 @@ from fastrl.algorithms.common.learner import Setup
 from fastrl.algorithms.common.temporal_difference import Transitions
 from fastrl.collect.actor import empty_rollout
 from fastrl.config.on_policy import RolloutConfig
-from fastrl.config.registry import ALGORITHMS, find_algorithm, register
+from fastrl.config.registry import find_algorithm
 from fastrl.engine import Compiler
 from fastrl.launch import learner_type
 from fastrl.nets.inputs import as_tensors
 from fastrl.spec import MASK_KEY, BoxActions, DiscreteActions, EnvSpec, FieldSpec
+from fastrl.training.loops.base import Loop
 from fastrl.training.normalizers import Normalizers
 
 
@@ -143,16 +144,12 @@ def weights_of(module):
 
 def learner_of(train, algo, env, **settings):
     """Trains, and gives the learner rather than the run."""
-    algorithm, made = find_algorithm(algo), []
+    made, make = [], Loop.make_learner
 
-    class Kept(learner_type(algorithm, algorithm.config())):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            made.append(self)
+    def keep(loop, *arguments, **keywords):
+        made.append(loop)
+        return make(loop, *arguments, **keywords)
 
-    register(replace(algorithm, name="kept", learner=Kept))
-    try:
-        train("kept", env, **settings)
-    finally:
-        del ALGORITHMS["kept"]
-    return made[0]
+    with mock.patch.object(Loop, "make_learner", keep):
+        train(algo, env, **settings)
+    return made[0].learner

@@ -1,6 +1,6 @@
 """The slow, obvious twin of the replay buffers, and shorthands that their tests share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,7 @@ def same(one, other):
 
 
 def as_dict(batch):
-    return {name: getattr(batch, name) for name in batch.__slots__}
+    return {each.name: getattr(batch, each.name) for each in fields(batch)}
 
 
 def row_of(rows, index):
