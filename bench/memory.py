@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 ROWS = [
     Row("ppo", CART_POLE, "lstm", 475),
-    Row("ppo", PENDULUM, "lstm", -220),
+    Row("ppo", PENDULUM, "gru", -220),
     Row("ppo", "gym:popgym:popgym-RepeatPreviousEasy-v0", "gru", 0.95),
     Row("ppo", "gym:popgym:popgym-PositionOnlyCartPoleEasy-v0", "gru", 0.95),
     Row("ppo", "MiniGrid-MemoryS7-v0", "gru", 0.9, by_success=True),

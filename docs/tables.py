@@ -21,6 +21,7 @@ FEATURES = {
     "Ray workers": {"workers": 1},
     "Datasets": {"dataset": "d"},
     "Prioritized, hindsight": {"replay": "prioritized"},
+    "Memory": {"memory": "gru"},
     "bf16": {"precision": "bf16"},
 }
 

@@ -233,6 +233,10 @@ class EnvSpec:
     def keys_of(self, kind: str) -> list[str]:
         return [key for key, field in self.fields.items() if field.kind == kind]
 
+    def integer_keys(self) -> list[str]:
+        """Of the vectors."""
+        return [key for key in self.keys_of("vector") if "int" in self.fields[key].dtype]
+
     def keys_named(self, names: Iterable[str] | None, setting: str) -> tuple[str, ...]:
         """In the fields' order. A name may be that of a nested dict, and None means all."""
         if names is None:

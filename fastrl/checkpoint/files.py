@@ -10,7 +10,7 @@ import torch
 from fastrl.checkpoint.migrations import STATE, newest_format, upgrade
 from fastrl.checkpoint.state import State
 from fastrl.checkpoint.tensor_files import DamagedError, read_tensors, write_tensors
-from fastrl.config.base import MAX_LAYERS
+from fastrl.config.base import MAX_CODES, MAX_LAYERS
 from fastrl.config.memory import MAX_MEMORY_SIZE
 from fastrl.errors import UsageError, not_named_again
 from fastrl.nets.architecture import Architecture
@@ -96,8 +96,8 @@ def _require_within_limits(spec: EnvSpec, architecture: Architecture) -> None:
     inputs = sum(spec.size_of(key) + sum(f.sizes) * spec.history for key, f in spec.fields.items())
     if inputs > _MAX_INPUTS or len(architecture.hidden) > MAX_LAYERS:
         raise ValueError(f"the limits are {_MAX_INPUTS:,} inputs and {MAX_LAYERS} layers")
-    if architecture.memory_size > MAX_MEMORY_SIZE:
-        raise ValueError(f"the limit of memory_size is {MAX_MEMORY_SIZE:,}")
+    if architecture.memory_size > MAX_MEMORY_SIZE or (architecture.one_hot or 0) > MAX_CODES:
+        raise ValueError(f"memory_size goes up to {MAX_MEMORY_SIZE:,}, and one_hot to {MAX_CODES}")
 
 
 def open_checkpoint(

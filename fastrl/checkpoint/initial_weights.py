@@ -73,7 +73,7 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
         "hidden",
         "activation",
         "dueling",
-        *("norm", "residual", "memory_size", "actor_keys"),
+        *("norm", "residual", "one_hot", "memory_size", "actor_keys"),
         "normalize_obs",
         "normalize_reward",
         "normalize_value",

@@ -20,6 +20,7 @@ Precision: TypeAlias = Literal["fp32", "bf16"]
 MAX_STEPS = 10**15
 MAX_SEED = 10**15
 MAX_EPISODES = 10**6
+MAX_CODES = 256
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
 MANY_ENVS = 512  # From this many on, the settings for a few envs no longer suit.
@@ -83,6 +84,9 @@ class RunConfig:
     residual: bool = setting(False, "A hidden layer as wide as the one before it adds to that.")
     actor_keys: tuple[str, ...] | None = setting(
         None, "The keys of the observation that the policy reads; none means all."
+    )
+    one_hot: int | None = setting(
+        None, "Read arrays of integers as codes below this, each one-hot.", low=2, high=MAX_CODES
     )
     normalize_obs: bool = setting(False, "Standardise vectors and pixels by running statistics.")
     normalizer_eps: float = setting(

@@ -85,6 +85,8 @@ def likely_observations(policy: Policy, rng: np.random.Generator, rows: int) -> 
         shape, dtype = obs[key].shape, obs[key].dtype
         if field.kind == "image" and normalizer is None:
             values = rng.integers(256, size=shape)
+        elif key in policy.inputs.code_keys:
+            values = rng.integers(len(policy.inputs.code_values), size=shape)
         elif field.kind == "category":
             columns = rng.integers(field.sizes, size=(rows * spec.history, len(field.sizes)))
             values = columns + field.starts

@@ -21,6 +21,7 @@ class Architecture:
     inner_rates: bool = False  # The policy carries the step sizes with which MAML adapts it.
     norm: Norm = "none"
     residual: bool = False
+    one_hot: int | None = None
     memory: MemoryKind = "none"
     memory_size: int = 0
 
@@ -31,6 +32,7 @@ class Architecture:
         return NetworkSpec(
             keys=keys,
             normalize_obs=self.normalize_obs,
+            one_hot=self.one_hot,
             encoder=encoder,
             hidden=self.hidden,
             activation=self.activation,

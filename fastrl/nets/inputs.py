@@ -23,17 +23,21 @@ def as_tensors(obs: Observations) -> Tensors:
 class Inputs(nn.Module):
     """Categories become one-hot, and images [C, H, W] in 0..1, with history as more channels.
 
-    If asked, each number of a vector and each pixel is standardised. The result lists the
-    vectors, then the categories, then the images.
+    If asked, each number of a vector and each pixel is standardised. With `codes`, vectors of
+    integers instead gain a one-hot axis of that length. The result lists the vectors, then these,
+    then the categories, then the images.
     """
 
     category_column: Tensor
     category_value: Tensor
+    code_values: Tensor
 
-    def __init__(self, spec: EnvSpec, *, normalize: bool) -> None:
+    def __init__(self, spec: EnvSpec, *, normalize: bool, codes: int | None = None) -> None:
         super().__init__()
         self.spec = spec
-        self.vector_keys = spec.keys_of("vector")
+        self.code_keys = spec.integer_keys() if codes else []
+        self.register_buffer("code_values", torch.arange(float(codes or 0)), persistent=False)
+        self.vector_keys = [key for key in spec.keys_of("vector") if key not in self.code_keys]
         self.category_keys = spec.keys_of("category")
         self.image_keys = spec.keys_of("image")
         self.columns: dict[str, slice] = {}  # Where each field lies in the normaliser.
@@ -60,7 +64,8 @@ class Inputs(nn.Module):
 
     def forward(self, obs: Tensors) -> Tensors:
         images = {key: self._image(key, obs[key]) for key in self.image_keys}
-        prepared = self._vectors(obs) | self._categories(obs) | images
+        codes = {key: self._codes(obs[key]) for key in self.code_keys}
+        prepared = self._vectors(obs) | codes | self._categories(obs) | images
         return Recalled(prepared, obs.recall) if isinstance(obs, Recalled) else prepared
 
     def observe(self, obs: Observations, valid: Array | None = None) -> None:
@@ -96,6 +101,9 @@ class Inputs(nn.Module):
         joined = standardised(join(list(vectors.values())), mean, scale)
         parts = joined.split([self.spec.size_of(key) for key in vectors], dim=1)
         return {key: part.view_as(obs[key]) for key, part in zip(vectors, parts, strict=True)}
+
+    def _codes(self, values: Tensor) -> Tensor:
+        return (values.float().unsqueeze(-1) == self.code_values).float()
 
     def _image(self, key: str, pixels: Tensor) -> Tensor:
         field = self.spec.fields[key]

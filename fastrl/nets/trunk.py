@@ -31,6 +31,7 @@ class NetworkSpec:
     activation: Activation
     norm: Norm = "none"
     residual: bool = False
+    one_hot: int | None = None
     memory: MemoryKind = "none"
     memory_size: int = 0
     encoder_role: str = "encoder"  # The setting that gave the encoder, for errors.
@@ -40,7 +41,7 @@ class NetworkSpec:
 
     def make_inputs(self, env: EnvSpec) -> Inputs:
         fields = {key: env.fields[key] for key in self.keys}
-        return Inputs(replace(env, fields=fields), normalize=self.normalize_obs)
+        return Inputs(replace(env, fields=fields), normalize=self.normalize_obs, codes=self.one_hot)
 
 
 class Trunk(nn.Module):

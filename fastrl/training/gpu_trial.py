@@ -166,7 +166,7 @@ def _small_version(job: Job) -> tuple[type, RunConfig]:
     takes_steps = isinstance(config, OffPolicyConfig | RolloutConfig)
     if not takes_steps or isinstance(config, A3CConfig | REPSConfig | TRPOConfig):
         learner_type = A2C
-        names = "norm", "residual", "actor_keys", "critic_keys", "critic_hidden"
+        names = "norm", "residual", "one_hot", "actor_keys", "critic_keys", "critic_hidden"
         networks = {name: config.network_setting(name) for name in names}
         if sequencing := config.sequencing:
             networks |= {"memory": sequencing.kind, "memory_size": sequencing.size}

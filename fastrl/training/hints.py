@@ -45,7 +45,18 @@ class Hints:
         if not loop.learner.gradient_steps or (data := loop.latest_data()) is None:
             return
         obs, reward = data[0], _sample_of(data[1])
-        for key in () if config.normalize_obs else loop.spec.keys_of("vector"):
+        inputs = loop.learner.policy.inputs
+        for key in inputs.code_keys:
+            codes, count = _sample_of(obs[key]), len(inputs.code_values)
+            if (unknown := codes[(codes < 0) | (codes >= count)]).numel():
+                yield (
+                    "codes",
+                    f"the observation {key!r} has the code {unknown[0]:.0f}, and the network tells "
+                    f"apart only 0 to {count - 1}. Raise --one-hot, or leave the key out.",
+                )
+        coded = loop.spec.integer_keys() if config.network_setting("one_hot") else []
+        amounts = [key for key in loop.spec.keys_of("vector") if key not in coded]
+        for key in () if config.normalize_obs else amounts:
             size = _sample_of(obs[key]).square().mean(0).sqrt().max().item()
             is_index = loop.job.has_encoder and "float" not in loop.spec.fields[key].dtype
             if (size > _HUGE or 0 < size < _TINY) and not is_index:

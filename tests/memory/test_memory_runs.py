@@ -171,7 +171,7 @@ def test_the_command_line_says_so_too(capsys):
     ("env", "family", "without", "with_memory"),
     [
         ("gym:mine:CartPoleNoVel-v1", None, "default", "memory.*CartPoleNoVel-v1"),
-        ("MiniGrid-MemoryS7-v0", "minigrid", "minigrid", "memory.minigrid"),
+        ("MiniGrid-MemoryS7-v0", "minigrid", "minigrid", "memory.MiniGrid-Memory*"),
         ("Hopper-v5", "mujoco.gym", "Hopper-v5", "Hopper-v5"),
         ("py:mine:Env", None, "default", "memory.default"),
     ],

@@ -101,6 +101,7 @@ def test_such_a_run_resumes_exactly_and_loads_without_the_critics_encoder(train,
         ("ppo", {"critic_keys": []}, "critic_keys must name at least one key"),
         ("ppo", {"critic_hidden": (4,), "shared_trunk": True}, "--no-shared-trunk"),
         ("ppo", {"critic_encoder": "nowhere:nothing"}, "nowhere"),
+        ("ppo", {"one_hot": 4}, "arrays of integers, and the observation has none"),
         ("dqn", {"critic_keys": ["state"]}, "dqn has no critic_keys; these do"),
         ("dqn", {"norm": "batch", "batch_size": 1}, "at least 2 samples"),
     ],
@@ -135,3 +136,24 @@ def test_every_learner_trains_its_norms_natively_as_it_does_eagerly(algo, norm):
         assert not any(value.equal(before[name]) for name, value in learned.state_dict().items())
         ends.append(weights_of(rig.policy))
     torch.testing.assert_close(*ends, atol=2e-3, rtol=0)
+
+
+def test_one_hot_spells_out_integers_and_leaves_floats_to_the_normaliser():
+    spec = spec_of(discrete(2), cells=vector(2, dtype="uint8"), speed=vector(1))
+    inputs = Rig("ppo", spec, one_hot=3, normalize_obs=True).policy.inputs
+    prepared = inputs(
+        {"cells": torch.tensor([[2, 0]], dtype=torch.uint8), "speed": torch.ones(1, 1)}
+    )
+    assert prepared["cells"].tolist() == [[[0, 0, 1], [1, 0, 0]]]
+    assert inputs.normalizer.mean.shape == (1,)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_codes_go_through_a_run_and_its_export_and_strays_are_named(train, tmp_path, caplog, algo):
+    settings = SHORT | FOR_ALGO[algo] | {"normalize_obs": True, "compile": "native"}
+    run = train(algo, "MiniGrid-Empty-5x5-v0", one_hot=11, actor_keys=["image"], **settings)
+    assert "one-hot" not in caplog.text
+    assert fastrl.load_policy(run.path).trunk.layers[0].in_features == 7 * 7 * 3 * 11
+    fastrl.export(run.path, tmp_path / "grid.onnx")  # It checks the file against `act`.
+    train(algo, "MiniGrid-Empty-5x5-v0", one_hot=11, **settings)
+    assert "'mission' has the code" in caplog.text

@@ -13,6 +13,7 @@ from fastrl.algorithms.common.samples import RowSampler
 from fastrl.config.base import RunConfig
 from fastrl.cuda.placement import HOST, Placement
 from fastrl.engine import ForwardPass, Update
+from fastrl.errors import UsageError
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.critic import Critics
 from fastrl.nets.encoders import Encoder
@@ -79,8 +80,11 @@ class Setup:
             normalize_obs=config.normalize_obs,
             norm=config.network_setting("norm"),
             residual=config.network_setting("residual"),
+            one_hot=config.network_setting("one_hot"),
             **options,
         )
+        if architecture.one_hot and not self.spec.integer_keys():
+            raise UsageError("one_hot is for arrays of integers, and the observation has none")
         keys = self.spec.keys_named(config.network_setting("actor_keys"), "actor_keys")
         spec = self.spec.with_only([*keys, architecture.candidates])
         policy = Policy(spec, architecture, self.encoder)
