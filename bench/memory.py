@@ -102,12 +102,13 @@ def start_rows(rounds: int, tiny: bool) -> Iterator[list[str]]:
     def seconds(algo: str, env: str, **settings: Any) -> float:
         with tempfile.TemporaryDirectory() as cache:
             race = Race(algo, env, target=1e9, eval_every=10**6)
-            return launch(FASTRL, race, FIRST_SEED, Path(cache), steps=1, **settings)["start"]
+            return launch(FASTRL, race, FIRST_SEED, Path(cache), **settings)["start"]
 
     envs = {"ppo": CART_POLE} | ({} if tiny else {"dqn": CART_POLE, "sac": PENDULUM})
     for algo, env in envs.items():
         settings = {"memory": "lstm", "sequence_length": 128}
         settings |= {"horizon": 128} if algo == "ppo" else {"batch_size": 1024}
+        settings |= {"steps": 1100}  # Past the first update.
         yield [algo, f"{Figure([seconds(algo, env, **settings) for _ in range(rounds)]):.2f}"]
 
 

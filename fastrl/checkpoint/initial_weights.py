@@ -11,12 +11,14 @@ from torch import nn
 
 from fastrl.algorithms.common.learner import Learner
 from fastrl.checkpoint.files import Checkpoint, open_checkpoint
-from fastrl.checkpoint.state import Slot, restore_slot, slots_of
+from fastrl.checkpoint.state import Slot, parts_of, restore_slot, slots_of
 from fastrl.checkpoint.tensor_files import ForeignError
 from fastrl.checkpoint.values import load_optimizer
 from fastrl.config.base import RunConfig
 from fastrl.config.run_spec import read_config_file
 from fastrl.errors import UsageError
+from fastrl.nets.critic import Critics
+from fastrl.nets.inputs import Inputs
 from fastrl.optim import Optimizer, Target
 from fastrl.runs.folder import RunFolder
 
@@ -35,6 +37,10 @@ def take_weights(learner: Learner, config: RunConfig) -> None:
     if lacking := [slot for slot in others if not _fits(slot, stored)]:
         name = lacking[0].name.removeprefix("loop.learner.")
         logger.warning("%s has no %s to match, so only its policy is taken.", stored.path, name)
+    elif stored.metadata.get("critic_keys", []) != critics_own_keys(learner):
+        logger.warning(
+            "The critic in %s read other keys, so only its policy is taken.", stored.path
+        )
     else:
         for slot in others:
             restore_slot(slot, stored.state)
@@ -54,6 +60,15 @@ def take_weights(learner: Learner, config: RunConfig) -> None:
             raise UsageError(
                 f"init_optimizer needs the same optimizers, but in {stored.path} {error}"
             ) from error
+
+
+def critics_own_inputs(learner: Learner) -> list[Inputs]:
+    """Of the critics that read other keys than the policy."""
+    return [each.own_inputs for each in parts_of(learner, Critics) if each.own_inputs]
+
+
+def critics_own_keys(learner: Learner) -> list[list[str]]:
+    return [list(each.spec.fields) for each in critics_own_inputs(learner)]
 
 
 def network_settings_of(init_from: Any) -> dict[str, Any]:
@@ -103,6 +118,11 @@ def _take_moments(slot: Slot, stored: Checkpoint) -> None:
 
 def _require_same_policy(stored: Checkpoint, learner: Learner) -> None:
     policy = learner.policy
+    if (keys := list(stored.spec.fields)) != (own := list(policy.spec.fields)):
+        raise UsageError(
+            f"the policy in {stored.path} reads the fields {keys}, and this run's would read "
+            f"{own}; actor_keys chooses among an env's"
+        )
     theirs = asdict(stored.architecture) | vars(stored.spec)
     for name, value in (asdict(policy.architecture) | vars(policy.spec)).items():
         if value != theirs[name]:

@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Never, Protocol
 
+from fastrl.algorithms.common.learner import Learner
 from fastrl.buffers import ReplayBuffer
 from fastrl.buffers.incremental import IncrementalSaver
 from fastrl.checkpoint.action_log import ActionLog, DivergedError
 from fastrl.checkpoint.env_calls import RESTART, EnvCalls
 from fastrl.checkpoint.files import Checkpoint, write_policy
+from fastrl.checkpoint.initial_weights import critics_own_keys
 from fastrl.checkpoint.recording import Recorder
 from fastrl.checkpoint.state import gather, has, restore_slot, slots_of
 from fastrl.checkpoint.tensor_files import DamagedError
@@ -38,6 +40,9 @@ class Resumable(Protocol):
     job: Job
     collector: Collector[Never, object]
     buffer: ReplayBuffer | None
+
+    @property
+    def learner(self) -> Learner: ...
 
     @property
     def env_steps(self) -> int: ...
@@ -86,6 +91,7 @@ class Saver:
             "env_calls": self._calls.mark(),
             "recorded": self.recorder and self.recorder.mark(),
             "optimizer_kinds": [each.kind for each in config.optimizers],
+            "critic_keys": critics_own_keys(loop.learner),
             "has_replay": loop.buffer is not None and config.save_replay,
             "why_inexact": self._why_inexact(cut_short, has_actions=actions is not None),
         }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from fastrl.config.memory import Sequencing
+from fastrl.config.memory import MemorySettings, Sequencing
 from fastrl.config.optimizer import LearningRateSchedule, OptimizerConfig, OptimizerKind
 from fastrl.config.settings import setting, settings_of, value_unless_redeclared
 from fastrl.errors import UsageError
@@ -210,11 +210,23 @@ class RunConfig:
         """None for a run without memory."""
         return None
 
+    def _has_skip(self, hidden: tuple[int, ...]) -> bool:
+        """Whether `residual` adds anything up in a network of these widths."""
+        if self.sequencing and len(hidden) > 1:
+            if hidden[0] == self.sequencing.size:
+                return True
+            hidden = hidden[1:]
+        return any(before == after for before, after in itertools.pairwise(hidden))
+
     def cautions(self) -> Iterator[str]:
         """Settings that are allowed, but probably not what was meant."""
-        pairs = (pair for each in self.widths.values() for pair in itertools.pairwise(each))
-        if self.network_setting("residual") and not any(a == b for a, b in pairs):
-            yield "residual has no effect without two hidden layers of one width in a row."
+        if self.network_setting("residual") and not any(map(self._has_skip, self.widths.values())):
+            yield (
+                "residual has no effect without two hidden layers of one width in a row"
+                + (", where the cell counts as the second." if self.sequencing else ".")
+            )
+        for name in self.unused_memory_settings() if isinstance(self, MemorySettings) else ():
+            yield f"{name} has no effect without memory; give --memory gru or lstm."
         if self.network_setting("norm") != "none" and not any(self.widths.values()):
             yield "norm has no effect without a hidden layer."
         if self.momentum and all(each.kind.startswith("adam") for each in self.optimizers):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from fastrl.config.settings import setting, value_unless_redeclared
+from fastrl.config.settings import setting, settings_of, value_unless_redeclared
 from fastrl.errors import UsageError
 
 MemoryKind: TypeAlias = Literal["none", "gru", "lstm"]
@@ -12,7 +12,7 @@ MemoryKind: TypeAlias = Literal["none", "gru", "lstm"]
 MAX_MEMORY_SIZE = 4096
 MAX_SEQUENCE_LENGTH = 4096
 STATE_PARTS = {"none": 0, "gru": 1, "lstm": 2}  # Vectors of `memory_size` in a cell's state.
-_USUAL_LENGTH = 32
+_USUAL_SIZE, _USUAL_LENGTH = 64, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class MemorySettings:
     """A mixin for algorithms that can learn from sequences."""
 
     memory: MemoryKind = setting("none", "A recurrent cell in each network.")
-    memory_size: int = setting(64, "The width of that cell.", low=1, high=MAX_MEMORY_SIZE)
+    memory_size: int = setting(_USUAL_SIZE, "The width of that cell.", low=1, high=MAX_MEMORY_SIZE)
     sequence_length: int | None = setting(
         None,
         "With memory, the steps in a row that are learned from; by default 32, or as much less "
@@ -55,6 +55,13 @@ class MemorySettings:
     @property
     def has_memory(self) -> bool:
         return value_unless_redeclared(self, MemorySettings, "memory") != "none"
+
+    def unused_memory_settings(self) -> list[str]:
+        """Those that were changed, in a run without memory."""
+        usual = {"memory_size": _USUAL_SIZE, "sequence_length": None, "burn_in": None}
+        owner = ReplayMemorySettings if isinstance(self, ReplayMemorySettings) else MemorySettings
+        own = [] if self.has_memory else [name for name in usual if name in settings_of(owner)]
+        return [name for name in own if value_unless_redeclared(self, owner, name) != usual[name]]
 
     def in_rollouts(self, horizon: int, networks: int) -> Sequencing | None:
         if not self.has_memory:
@@ -74,7 +81,7 @@ class ReplayMemorySettings(MemorySettings):
 
     sequence_length: int | None = setting(
         None,
-        "With memory, the steps in a row that are learned from; by default 16.",
+        "With memory, the steps in a row that are learned from; by default 16, or a larger n_step.",
         low=1,
         high=MAX_SEQUENCE_LENGTH,
     )
@@ -85,10 +92,10 @@ class ReplayMemorySettings(MemorySettings):
         high=MAX_SEQUENCE_LENGTH,
     )
 
-    def in_replay(self, networks: int) -> Sequencing | None:
+    def in_replay(self, networks: int, n_step: int) -> Sequencing | None:
         if not self.has_memory:
             return None
-        length = self.sequence_length or _USUAL_LENGTH // 2
+        length = self.sequence_length or max(_USUAL_LENGTH // 2, n_step)
         burn_in = length // 4 if self.burn_in is None else self.burn_in
         return Sequencing(
             kind=self.memory,

@@ -206,7 +206,7 @@ class DQNConfig(ReplayMemorySettings, OffPolicyConfig):
 
     @property
     def sequencing(self) -> Sequencing | None:
-        return self.in_replay(1)
+        return self.in_replay(1, self.n_step)
 
     def cautions(self) -> Iterator[str]:
         yield from super().cautions()
@@ -237,7 +237,7 @@ class ContinuousConfig(ReplayMemorySettings, CriticSettings, OffPolicyConfig):
 
     @property
     def sequencing(self) -> Sequencing | None:
-        return self.in_replay(1 + self.critics)
+        return self.in_replay(1 + self.critics, self.n_step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,4 +276,4 @@ class SACConfig(ContinuousConfig):
 
     @property
     def sequencing(self) -> Sequencing | None:
-        return self.in_replay(1 + self.critics + self.value_network)
+        return self.in_replay(1 + self.critics + self.value_network, self.n_step)

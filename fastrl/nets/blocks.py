@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from fastrl.config.base import Activation, Norm
 from fastrl.errors import UsageError
+from fastrl.nets.batch_norm import BatchNorm
 from fastrl.torch_state import PassingGenerator, current_generator
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
-NORMS = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
+NORMS = {"layer": nn.LayerNorm, "batch": BatchNorm}
 MAX_WEIGHTS = 250_000_000
 
 

@@ -1,6 +1,5 @@
 """Opens a run's training environments, and fits its config to what they turn out to be."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
@@ -29,8 +28,6 @@ _HAS_PRIVILEGED_KEYS = "mujoco.playground"  # The one such family of EnvPool's.
 _FEW_ENVS = 128  # Fewer are made in seconds, and the buffers refuse soon enough by themselves.
 _SAMPLE_SHARE = 16  # At most one in this many is made in order to be measured.
 _MEASURABLE_BYTES = 4_000_000  # Less may just be the allocator's doing.
-
-logger = logging.getLogger(__name__)
 
 
 class RefitError(Exception):
@@ -122,14 +119,7 @@ def _deployable_keys(job: Job, envs: Envs) -> tuple[str, ...] | None:
         return None
     if "actor_keys" in layers.inherited:  # The weights that the run begins from decide.
         return layers.inherited["actor_keys"]
-    if job.encoder is not None:  # It may be written for all keys.
-        logger.warning(
-            "The encoder gets the privileged observations too, so the policy will need them. "
-            "To keep them for the critic, give --actor-keys %s.",
-            " ".join(keys),
-        )
-        return None
-    return keys
+    return keys if job.encoder is None else None  # An encoder may be written for all keys.
 
 
 def settled(job: Job) -> Job:

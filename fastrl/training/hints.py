@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from fastrl.checkpoint.initial_weights import critics_own_inputs
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import OnPolicyConfig
 from fastrl.spec import BoxActions, MixedActions
@@ -45,9 +46,9 @@ class Hints:
         if not loop.learner.gradient_steps or (data := loop.latest_data()) is None:
             return
         obs, reward = data[0], _sample_of(data[1])
-        inputs = loop.learner.policy.inputs
-        for key in inputs.code_keys:
-            codes, count = _sample_of(obs[key]), len(inputs.code_values)
+        every = loop.learner.policy.inputs, *critics_own_inputs(loop.learner)
+        for key, count in ((key, len(x.code_values)) for x in every for key in x.code_keys):
+            codes = _sample_of(obs[key])
             if (unknown := codes[(codes < 0) | (codes >= count)]).numel():
                 yield (
                     "codes",

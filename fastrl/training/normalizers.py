@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 from fastrl.algorithms.common.learner import Learner
 from fastrl.buffers import RolloutBuffer
+from fastrl.checkpoint.initial_weights import critics_own_inputs
 from fastrl.checkpoint.state import parts_of
 from fastrl.cuda.placement import on_host
-from fastrl.nets.critic import Critics
 from fastrl.nets.normalizer import EPSILON, RewardScaler
 from fastrl.spec import Array, Observations
 
@@ -15,9 +15,8 @@ class Normalizers:
     """Loops update these, so that no learner has to."""
 
     def __init__(self, learner: Learner, eps: float = EPSILON) -> None:
-        critics = (each.own_inputs for each in parts_of(learner, Critics))
-        every = learner.policy.inputs, *critics
-        self.inputs = [each for each in every if each and each.normalizer]
+        every = learner.policy.inputs, *critics_own_inputs(learner)
+        self.inputs = [each for each in every if each.normalizer]
         self._of_policy = learner.policy.inputs.normalizer
         self.scalers = [each for each in parts_of(learner, RewardScaler) if each.is_on]
         of_inputs = (each.normalizer for each in self.inputs if each.normalizer)

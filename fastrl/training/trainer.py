@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 def begin(loop: AnyLoop) -> None:
     """What a run does before its first step, and a resumed one does not do again."""
     config = loop.job.config
-    for caution in *config.cautions(), *_image_cautions(loop):
+    for caution in *config.cautions(), *_image_cautions(loop), *_key_cautions(loop):
         logger.warning(caution)
     if config.init_from is not None:
         source = str(loop.job.anchored(config.init_from))
@@ -89,6 +89,19 @@ def _image_cautions(loop: AnyLoop) -> Iterator[str]:
                 f"{key} {shape} goes through dense layers as it is. "
                 "The CNN is for uint8 images of at least 36 by 36."
             )
+
+
+def _key_cautions(loop: AnyLoop) -> Iterator[str]:
+    config, keys = loop.job.config, loop.spec.unprivileged_keys()
+    if not keys or not loop.job.has_shipped_learner:
+        return
+    if config.actor_keys is None:
+        yield (
+            "The policy reads the privileged observations too, so it will need them wherever it "
+            f"acts. To keep them from it, give --actor-keys {' '.join(keys)}."
+        )
+    elif getattr(config, "shared_trunk", False) and set(loop.learner.policy.spec.fields) <= {*keys}:
+        yield "With shared_trunk, the critic does not get the privileged observations either."
 
 
 def _train_and_summarize(run: Run, loop: AnyLoop, monitor: Monitor, saver: Saver) -> None:

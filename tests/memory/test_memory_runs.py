@@ -14,7 +14,7 @@ import fastrl
 from fastrl import UsageError
 from fastrl.algorithms.ppo import PPO
 from fastrl.cli import main
-from fastrl.config.layers import Layers
+from fastrl.config.layers import Layers, presets_of
 from fastrl.config.registry import ALGORITHMS
 
 QUICK = {"preset": "none", "threads": 1, "eval_every": 0, "eval_episodes": 1}
@@ -142,14 +142,14 @@ def test_a_run_may_begin_from_weights_with_the_same_memory(solved, train):
         ("ppo", {"memory_size": 5000}, "memory_size"),
         ("dqn", {"her": "future"}, "memory does not work with her"),
         ("dqn", {"target": "sarsa"}, "memory does not work with target sarsa"),
-        ("dqn", {"n_step": 17}, "n_step 17 is above sequence_length 16"),
+        ("dqn", {"n_step": 17, "sequence_length": 16}, "n_step 17 is above sequence_length 16"),
         ("dqn", {"buffer_size": 10}, "burn_in plus sequence_length"),
         ("cql", {"dataset": "none.npz"}, "memory does not work with a dataset"),
     ],
 )
 def test_what_cannot_have_memory_is_refused_at_the_start(train, tmp_path, algo, settings, message):
     with pytest.raises(UsageError, match=message):
-        train(algo, "CartPole-v1", memory="gru", **settings)
+        train(algo, "CartPole-v1", memory="gru", steps=8, **settings)
     assert not list(tmp_path.iterdir())
 
 
@@ -179,3 +179,17 @@ def test_the_command_line_says_so_too(capsys):
 def test_only_a_run_that_is_given_memory_gets_a_preset_for_it(env, family, without, with_memory):
     for keywords, expected in ({}, without), ({"memory": "gru"}, with_memory):
         assert Layers(algo="ppo", keywords=keywords).choose_preset(env, family) == expected
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "a3c", "dqn", "ddpg", "td3", "sac"])
+def test_every_preset_without_hindsight_takes_memory(algo):
+    layers = Layers(algo=algo, keywords={"memory": "gru"})
+    for name, table in presets_of(algo).items():
+        assert "her" in table or layers.config(name).sequencing
+
+
+def test_settings_of_memory_get_a_caution_without_it():
+    settings = {"memory_size": 8, "sequence_length": 4, "burn_in": 2}
+    for memory, expected in ("none", list(settings)), ("gru", []):
+        config = Layers(algo="dqn", keywords=settings | {"memory": memory}).config("none")
+        assert [x.split()[0] for x in config.cautions() if "without memory" in x] == expected

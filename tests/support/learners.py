@@ -7,7 +7,8 @@ import torch
 
 from fastrl.algorithms.common.learner import Setup
 from fastrl.algorithms.common.temporal_difference import Transitions
-from fastrl.collect.actor import empty_rollout
+from fastrl.collect.actor import Actor, empty_rollout
+from fastrl.collect.memory import memory_extras
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.config.registry import find_algorithm
 from fastrl.engine import Compiler
@@ -71,7 +72,8 @@ class Rig:
         self.spec, self.rng = spec, np.random.default_rng(1)
         self.config = config = algorithm.config(**{"hidden": (16, 8), **settings})
         if isinstance(config, RolloutConfig):
-            self.data = empty_rollout(spec, config.horizon, config.num_envs)
+            extras = Actor.extras | memory_extras(config.sequencing)
+            self.data = empty_rollout(spec, config.horizon, config.num_envs, extras)
         else:
             self.data = blank_transitions(spec, config.batch_size)
         torch.manual_seed(0)

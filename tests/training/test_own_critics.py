@@ -4,6 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium.spaces import Dict
+from gymnasium.wrappers import TransformObservation
 from inline_ray import run_workers_inline
 from learners import Rig, continuous, discrete, learner_of, spec_of, vector, weights_of
 from memory_envs import Robot
@@ -15,6 +17,7 @@ from fastrl import UsageError
 from fastrl.checkpoint.state import parts_of
 from fastrl.engine import Compiler
 from fastrl.nets.critic import Critics
+from fastrl.nets.recall import from_state
 
 SHORT = {"steps": 64, "num_envs": 2, "hidden": (8,)}
 FOR_ALGO = {
@@ -33,6 +36,13 @@ class Joined(nn.Module):
 
     def forward(self, obs):
         return self.layer(torch.cat([obs[key] for key in self.keys], dim=1))
+
+
+def two_alike():
+    robot = Robot()
+    box = robot.observation_space["state"]
+    space = Dict(dict.fromkeys(("state", "left", "right"), box))
+    return TransformObservation(robot, lambda obs: dict.fromkeys(space, obs["state"]), space)
 
 
 @pytest.mark.parametrize("algo", FOR_ALGO)
@@ -151,9 +161,65 @@ def test_one_hot_spells_out_integers_and_leaves_floats_to_the_normaliser():
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_codes_go_through_a_run_and_its_export_and_strays_are_named(train, tmp_path, caplog, algo):
     settings = SHORT | FOR_ALGO[algo] | {"normalize_obs": True, "compile": "native"}
-    run = train(algo, "MiniGrid-Empty-5x5-v0", one_hot=11, actor_keys=["image"], **settings)
+    keys = {"actor_keys": ["image"]} | ({"critic_keys": ["image"]} if algo == "ppo" else {})
+    run = train(algo, "MiniGrid-Empty-5x5-v0", one_hot=11, **keys | settings)
     assert "one-hot" not in caplog.text
     assert fastrl.load_policy(run.path).trunk.layers[0].in_features == 7 * 7 * 3 * 11
     fastrl.export(run.path, tmp_path / "grid.onnx")  # It checks the file against `act`.
     train(algo, "MiniGrid-Empty-5x5-v0", one_hot=11, **settings)
     assert "'mission' has the code" in caplog.text
+
+
+def test_a_stray_code_is_named_where_only_the_critic_reads_it(train, caplog):
+    keys = {"actor_keys": ["image"], "critic_keys": ["mission"]}
+    train("ppo", "MiniGrid-Empty-5x5-v0", one_hot=11, **keys | SHORT | FOR_ALGO["ppo"])
+    assert "'mission' has the code" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "caution"),
+    [
+        ({"preset": "none"}, "give --actor-keys state"),
+        ({"preset": "auto", "encoder": Joined}, "give --actor-keys state"),
+        ({"preset": "auto", "shared_trunk": True}, "the critic does not get the privileged"),
+        ({"preset": "auto"}, None),
+        ({"actor_keys": ["state", "privileged_state"], "shared_trunk": True}, None),
+    ],
+)
+def test_privileged_keys_in_an_unusual_place_get_a_word(train, caplog, settings, caution):
+    train("ppo", Robot, **SHORT | FOR_ALGO["ppo"] | settings)
+    assert caution in caplog.text if caution else "privileged" not in caplog.text
+
+
+def test_cloning_a_robot_without_its_env_says_what_the_policy_will_need(train, caplog, tmp_path):
+    run = train("ppo", Robot, preset="auto", record_from=0, **SHORT | FOR_ALGO["ppo"])
+    fastrl.train("bc", dataset=str(run.path / "dataset"), steps=2, out=tmp_path / "clone")
+    assert "give --actor-keys state" in caplog.text
+
+
+def test_init_from_leaves_a_critic_that_read_other_keys(train, caplog):
+    settings = SHORT | FOR_ALGO["ppo"] | {"actor_keys": ["state"]}
+    first = train("ppo", Robot, critic_keys=["privileged_state"], **settings)
+    train("ppo", Robot, critic_keys=["privileged_state"], init_from=str(first.path), **settings)
+    assert "only its policy" not in caplog.text
+    with pytest.raises(UsageError, match=r"reads the fields \['state'\].*actor_keys"):
+        train("ppo", Robot, init_from=str(first.path), **settings | {"actor_keys": None})
+
+    first = train("ppo", two_alike, critic_keys=["left"], **settings)
+    train("ppo", two_alike, critic_keys=["right"], init_from=str(first.path), **settings)
+    assert "read other keys, so only its policy" in caplog.text
+
+
+@pytest.mark.parametrize("hidden", [(8,), (4, 4), (8, 4), (4, 4, 4), (4, 6, 6), (4, 4, 6)])
+@pytest.mark.parametrize("memory", ["none", "gru"])
+def test_residual_is_said_to_have_no_effect_just_where_it_has_none(hidden, memory):
+    settings = {"hidden": hidden, "memory": memory, "memory_size": 8, "horizon": 4}
+    plain, added = (
+        Rig("ppo", spec_of(continuous(2)), residual=x, **settings) for x in (False, True)
+    )
+    added.policy.load_state_dict(plain.policy.state_dict())
+    obs = from_state(
+        {"obs": torch.ones(1, *plain.policy.spec.fields["obs"].shape)}, torch.ones(1, 1, 8)
+    )
+    is_same = torch.equal(*(rig.policy.trunk(obs) for rig in (plain, added)))
+    assert any("residual has no" in each for each in added.config.cautions()) == is_same

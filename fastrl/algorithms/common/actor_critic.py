@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from fastrl.algorithms.common.learner import Setup
 from fastrl.config.base import RunConfig
 from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.nets.batch_norm import settle_batch_statistics
 from fastrl.nets.blocks import init_orthogonal
 from fastrl.nets.critic import Critics
 from fastrl.nets.distributions import Density
@@ -35,6 +36,7 @@ def lone_policy(config: RunConfig, setup: Setup, log_std: float, **options: Any)
     policy = stochastic_policy(config, setup, **options)
     policy.trunk.init_orthogonal()
     start_near_uniform(policy.head, log_std)
+    settle_batch_statistics(policy)
     setup.place.adopt(policy)
     return policy
 
@@ -57,6 +59,7 @@ class ActorCritic(nn.Module):
         cast(Trunk, self.critic.trunks[0]).init_orthogonal()
         start_near_uniform(policy.head, config.initial_log_std)
         init_orthogonal(self.critic.outputs, gain=1)
+        settle_batch_statistics(self)
 
         place = setup.place
         place.adopt(self)
