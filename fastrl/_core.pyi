@@ -10,6 +10,9 @@ def simd_variants() -> list[str]:
 
 def simd_variant() -> str: ...
 def use_simd_variant(name: str) -> None: ...
+def current_core() -> int:
+    """The one that the calling thread is running on."""
+
 def first_non_finite(values: Array) -> int:
     """The flat index of the first NaN or infinity, or -1. Any dtype; integers have none."""
 

@@ -116,12 +116,17 @@ V Erf(V x) {
   return __builtin_bit_cast(V, __builtin_bit_cast(Bits<V>, value) | sign);
 }
 
+// The ratio of polynomials with the least relative error up to 9, where tanh rounds to 1. Beyond,
+// it passes 1. It takes two thirds of the operations that the way through exp does.
 template <class V>
 V Tanh(V x) {
-  // From 10 on, tanh rounds to 1. Clamping the magnitude takes one comparison instead of two.
-  const Bits<V> bits = __builtin_bit_cast(Bits<V>, x), sign = bits & 0x80000000;
-  const V grown = ExpMinusOne(2.f * AtMost(__builtin_bit_cast(V, bits ^ sign), 10));
-  return __builtin_bit_cast(V, __builtin_bit_cast(Bits<V>, grown / (grown + 2.f)) | sign);
+  x = AtMost(AtLeast(x, -12), 12);
+  const V s = x * x;
+  const V above =
+      1.f + s * (0.133839804f + s * (3.49899624e-3f + s * (2.06612653e-5f + s * 1.34198259e-8f)));
+  const V below =
+      1.f + s * (0.467173019f + s * (2.5890207e-2f + s * (3.29103864e-4f + s * 7.80473098e-7f)));
+  return AtMost(AtLeast(x * above / below, -1), 1);
 }
 
 template <class V>

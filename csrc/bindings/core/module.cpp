@@ -1,5 +1,6 @@
 // fastrl._core. Its contract is in fastrl/_core.pyi.
 #include <pybind11/pybind11.h>
+#include <sched.h>
 
 #include "simd/dispatch.h"
 
@@ -22,6 +23,7 @@ PYBIND11_MODULE(_core, module) {
   });
   module.def("simd_variant", [] { return ActiveVariant().name; });
   module.def("use_simd_variant", UseVariant, py::arg("name"));
+  module.def("current_core", [] { return sched_getcpu(); });
   DefineExchange(module);
   DefineProgram(module);
   DefineReturns(module);

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from fastrl.envs.envpool.settings import (
+    CHEAP_FAMILIES,
     family_of,
     open_pool,
     own_episode_limit,
     pool_settings,
     useful_threads,
 )
+from fastrl.envs.envpool.threads import NearbyThreads
 from fastrl.envs.goals import envpool_goal_reward
 from fastrl.envs.simulator import MASK_INFO_KEYS, SUCCESS_KEYS, GoalReward, Info, Outcome, Simulator
 from fastrl.envs.spaces import describe, describe_field, with_mask
@@ -48,7 +51,9 @@ class PoolSimulator(Simulator):
         self.cores = useful_threads(env_id, len(seeds), threads)
         self._settings = pool_settings(env_id, options, max_episode_steps, history, evaluation)
         self._settings |= self.added_settings
-        self._pool = open_pool(env_id, self._settings, self._seeds, batch_size, self.cores)
+        is_cheap = family_of(env_id) in CHEAP_FAMILIES and not self._steps_apart
+        self._threads = NearbyThreads() if is_cheap else None
+        self._pool = self._open_pool()
         self._ids = np.arange(len(seeds), dtype=np.int32)
         self._has_started = False
         self._in_flight = 0
@@ -86,9 +91,7 @@ class PoolSimulator(Simulator):
         # the next life, and so split a game's score.
         if self._in_flight or (self._has_started and self._has_lives):
             self._seeds = [int(np.random.default_rng(s).integers(2**31)) for s in self._seeds]
-            self._pool = open_pool(
-                self._env_id, self._settings, self._seeds, self._batch_size, self.cores
-            )
+            self._pool = self._open_pool()
         self._has_started = True
         self._is_cut_short[:] = False
         obs = self.spec.zeros(len(self._ids))
@@ -105,6 +108,8 @@ class PoolSimulator(Simulator):
     def send(self, actions: Array, envs: Array | None) -> None:
         self._in_flight += len(actions)
         if envs is None:
+            if self._threads:
+                self._threads.follow()
             self._sent[0] = actions
             self._pool._send([self._ids, self._ids, actions])
             return
@@ -117,6 +122,8 @@ class PoolSimulator(Simulator):
             self._pool._send([ids, ids, actions])
 
     def recv(self) -> Outcome:
+        if self._threads:
+            self._threads.let_run()
         state = self._pool._recv()
         if self._imposed_limit:
             self._impose_limit(state, self._imposed_limit)
@@ -153,6 +160,12 @@ class PoolSimulator(Simulator):
 
     def close(self) -> None:
         self._pool = None  # Its own `close` frees nothing; dropping it stops the threads.
+
+    def _open_pool(self) -> Any:
+        with self._threads.adopting() if self._threads else nullcontext():
+            return open_pool(
+                self._env_id, self._settings, self._seeds, self._batch_size, self.cores
+            )
 
     def _final_info(self, state: list[Array]) -> dict[int, Info]:
         return {
