@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 
 import envpool
 import numpy as np
@@ -92,6 +93,28 @@ def test_cheap_families_take_one_thread_and_close_returns_them():
         return len(started)
 
     assert threads_of("LunarLander-v3") == threads_of("CartPole-v1") + 3
+
+
+@pytest.mark.parametrize(("name", "follows"), [("CartPole-v1", True), ("LunarLander-v3", False)])
+def test_only_a_cheap_pools_own_threads_follow_the_caller_to_its_core(name, follows):
+    process, cores = psutil.Process(), os.sched_getaffinity(0)
+    own_name = Path("/proc/thread-self/comm").read_text()
+    before = {thread.id: os.sched_getaffinity(thread.id) for thread in process.threads()}
+    with make_envs(name, num_envs=2, seed=0) as envs:
+        started = {thread.id for thread in process.threads()} - before.keys()
+        envs.reset()
+        for core in sorted(cores)[:2]:
+            os.sched_setaffinity(0, {core})
+            try:
+                envs.step(np.zeros(2, np.int64))
+            finally:
+                os.sched_setaffinity(0, cores)
+            places = {frozenset(os.sched_getaffinity(each)) for each in started}
+            assert places == {frozenset({core} if follows else cores)}
+        envs.step(np.zeros(2, np.int64))
+        others = {thread.id for thread in process.threads()} & before.keys()
+        assert all(os.sched_getaffinity(each) == before[each] for each in others)
+    assert Path("/proc/thread-self/comm").read_text() == own_name
 
 
 @pytest.mark.parametrize("name", ["CliffWalking-v1", "Play2048-v1", "Knapsack-v1", "Pendulum-v1"])
