@@ -19,6 +19,22 @@ struct Convolution {
   bool bf16;
 };
 
+// Images that stay bytes until they are copied into patches, and so take a quarter of the cache.
+struct Levels {
+  const uint8_t* data;
+  float scale;
+};
+
+template <class V>
+V LoadPixels(const float* images, size_t first) {
+  return Load<V>(images + first);
+}
+
+template <class V>
+V LoadPixels(Levels images, size_t first) {
+  return LoadLevels<V>(images.data + first) * images.scale;
+}
+
 // `patches` holds this many rows, each this much longer than a window.
 constexpr size_t kPatchRows = kBandRows;
 constexpr size_t kMostPatchPadding = 32;
@@ -57,9 +73,10 @@ template <class Visitor>
   }
 }
 
-Strided CopyPatches(const Convolution& c, Range windows, const float* images, float* patches) {
+template <class Images>
+Strided CopyPatches(const Convolution& c, Range windows, Images images, float* patches) {
   ForEachPatchChunk(c, windows, [=]<class V>(V, size_t pixel, size_t at) {
-    Store(patches + at, Load<V>(images + pixel));
+    Store(patches + at, LoadPixels<V>(images, pixel));
   });
   return {patches, PatchStep(c), 1};
 }
@@ -72,7 +89,8 @@ void ForEachBand(Range windows, Visitor visit) {
 }
 
 // `weights` are [window height, window width, channels, filters].
-void Convolve(const Convolution& c, const float* images, const float* weights, const float* bias,
+template <class Images>
+void Convolve(const Convolution& c, Images images, const float* weights, const float* bias,
               Activation activation, float* out, float* patches, size_t part, size_t parts) {
   ForEachBand(Share(c.batch * WindowsPerImage(c), 1, part, parts), [&](Range band) {
     const Strided left = CopyPatches(c, band, images, patches);
@@ -118,8 +136,9 @@ void ComputeInputGradient(const Convolution& c, const float* gradient, const flo
 }
 
 // `out` is [parts, window height, window width, channels, filters], and the caller adds parts up.
-void ComputeFilterGradient(const Convolution& c, const float* images, const float* gradient,
-                           float* out, float* patches, size_t part, size_t parts) {
+template <class Images>
+void ComputeFilterGradient(const Convolution& c, Images images, const float* gradient, float* out,
+                           float* patches, size_t part, size_t parts) {
   out += part * WindowSize(c) * c.filters;
   __builtin_memset(out, 0, WindowSize(c) * c.filters * sizeof(float));
   const Strided sums{out, c.filters, 1};

@@ -9,7 +9,7 @@ namespace fastrl {
 // Arithmetic is done in the first three. The rest are only converted and moved.
 enum class Type { kF32, kF64, kI64, kI32, kI16, kI8, kU8, kBool, kBf16, kF16, kU16, kU32, kU64 };
 
-inline constexpr size_t kMostOperands = 5;
+inline constexpr size_t kMostOperands = 6;
 inline constexpr size_t kMostSettings = 12;
 
 // A kernel works over three axes. Element (i, j, k) of operand n lies

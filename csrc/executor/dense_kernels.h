@@ -43,20 +43,37 @@ Convolution ConvolutionOf(const Call& call) {
   return {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], call.settings[2] != 0};
 }
 
-// The last operand of each is working memory.
-
-void RunConvolution(const Call& call, char* const* data, size_t iteration) {
-  const size_t parts = call.settings[0];
-  Convolve(ConvolutionOf(call), FloatsOf(data[1]), FloatsOf(data[2]), FloatsOf(data[3]),
-           Activation(call.settings[1]), FloatsOf(data[0]), FloatsOf(data[4]), iteration % parts,
-           parts);
+// Operand 1 is the images. If they are bytes, the float that scales them is this operand.
+template <bool kBytes>
+auto ImagesOf(char* const* data, [[maybe_unused]] size_t scale) {
+  if constexpr (kBytes) {
+    return Levels{reinterpret_cast<uint8_t*>(data[1]), *FloatsOf(data[scale])};
+  } else {
+    return static_cast<const float*>(FloatsOf(data[1]));
+  }
 }
 
-template <auto kCompute>
-void RunConvolutionGradient(const Call& call, char* const* data, size_t iteration) {
+// The last operand of each is working memory.
+
+template <bool kBytes>
+void RunConvolution(const Call& call, char* const* data, size_t iteration) {
   const size_t parts = call.settings[0];
-  kCompute(ConvolutionOf(call), FloatsOf(data[1]), FloatsOf(data[2]), FloatsOf(data[0]),
-           FloatsOf(data[3]), iteration % parts, parts);
+  Convolve(ConvolutionOf(call), ImagesOf<kBytes>(data, 4), FloatsOf(data[2]), FloatsOf(data[3]),
+           Activation(call.settings[1]), FloatsOf(data[0]), FloatsOf(data[4 + kBytes]),
+           iteration % parts, parts);
+}
+
+void RunInputGradient(const Call& call, char* const* data, size_t iteration) {
+  const size_t parts = call.settings[0];
+  ComputeInputGradient(ConvolutionOf(call), FloatsOf(data[1]), FloatsOf(data[2]), FloatsOf(data[0]),
+                       FloatsOf(data[3]), iteration % parts, parts);
+}
+
+template <bool kBytes>
+void RunFilterGradient(const Call& call, char* const* data, size_t iteration) {
+  const size_t parts = call.settings[0];
+  ComputeFilterGradient(ConvolutionOf(call), ImagesOf<kBytes>(data, 3), FloatsOf(data[2]),
+                        FloatsOf(data[0]), FloatsOf(data[3 + kBytes]), iteration % parts, parts);
 }
 
 Kernel FindConvolutionKernel(const Request& request) {
@@ -75,15 +92,22 @@ Kernel FindConvolutionKernel(const Request& request) {
     size_t n = 0;
     return request.operands == sizeof...(sizes) && ((double(sizes) <= request.room[n++]) && ...);
   };
-  if (IsNamed(request, "convolution") && has_room(results, images, weights, c.filters, patches)) {
-    return RunConvolution;
+  const bool bytes = request.types[1] == Type::kU8;
+  if (IsNamed(request, "convolution")) {
+    if (bytes && has_room(results, images, weights, c.filters, 1, patches)) {
+      return RunConvolution<true>;
+    }
+    if (!bytes && has_room(results, images, weights, c.filters, patches)) {
+      return RunConvolution<false>;
+    }
   }
-  if (IsNamed(request, "input_gradient") && has_room(images, results, weights, patches)) {
-    return RunConvolutionGradient<ComputeInputGradient>;
+  if (IsNamed(request, "input_gradient") && !bytes && has_room(images, results, weights, patches)) {
+    return RunInputGradient;
   }
-  if (IsNamed(request, "filter_gradient") &&
-      has_room(settings[0] * weights, images, results, patches)) {
-    return RunConvolutionGradient<ComputeFilterGradient>;
+  if (IsNamed(request, "filter_gradient")) {
+    const double sums = settings[0] * weights;
+    if (bytes && has_room(sums, images, results, 1, patches)) return RunFilterGradient<true>;
+    if (!bytes && has_room(sums, images, results, patches)) return RunFilterGradient<false>;
   }
   return nullptr;
 }
@@ -91,10 +115,12 @@ Kernel FindConvolutionKernel(const Request& request) {
 Kernel FindDenseKernel(const Request& request) {
   const size_t parts = request.call.settings[0], activation = request.call.settings[1];
   if (parts == 0 || parts >> 16 || activation > size_t(Activation::kElu)) return nullptr;
+  const bool is_matmul = IsNamed(request, "matmul");
   for (size_t n = 0; n < request.operands; ++n) {
-    if (request.types[n] != Type::kF32) return nullptr;
+    const bool is_pixels = n == 1 && !is_matmul && request.types[n] == Type::kU8;
+    if (request.types[n] != Type::kF32 && !is_pixels) return nullptr;
   }
-  if (IsNamed(request, "matmul")) return IsProduct(request) ? RunProduct : nullptr;
+  if (is_matmul) return IsProduct(request) ? RunProduct : nullptr;
   return FindConvolutionKernel(request);
 }
 

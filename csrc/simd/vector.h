@@ -71,6 +71,20 @@ Bits<V> LoadFlags(const uint8_t* from) {
   }
 }
 
+// One byte per lane, as its value.
+template <class V>
+V LoadLevels(const uint8_t* from) {
+  constexpr size_t kCount = kLanesOf<V>;
+  using Whole = typename VectorOf<int32_t, kCount>::Type;
+  if constexpr (kCount == 1) {
+    return *from;
+  } else if constexpr (kCount == 4) {
+    return __builtin_convertvector(Whole{from[0], from[1], from[2], from[3]}, V);
+  } else {
+    return __builtin_convertvector(Whole(LoadFlags<V>(from)), V);
+  }
+}
+
 // These two keep a NaN in x.
 template <class V>
 V AtMost(V x, float limit) {

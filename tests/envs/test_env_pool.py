@@ -106,12 +106,12 @@ def test_only_a_cheap_pools_own_threads_follow_the_caller_to_its_core(name, foll
         for core in sorted(cores)[:2]:
             os.sched_setaffinity(0, {core})
             try:
-                envs.step(np.zeros(2, np.int64))
+                envs.step(np.zeros((2, 1), np.int64))
             finally:
                 os.sched_setaffinity(0, cores)
             places = {frozenset(os.sched_getaffinity(each)) for each in started}
             assert places == {frozenset({core} if follows else cores)}
-        envs.step(np.zeros(2, np.int64))
+        envs.step(np.zeros((2, 1), np.int64))
         others = {thread.id for thread in process.threads()} & before.keys()
         assert all(os.sched_getaffinity(each) == before[each] for each in others)
     assert Path("/proc/thread-self/comm").read_text() == own_name

@@ -7,7 +7,10 @@ import pytest
 import torch
 
 from fastrl import _core
+from fastrl.engine.capture import capture
+from fastrl.engine.native.lowering import lower
 from fastrl.engine.native.plan import Plan
+from fastrl.engine.native.simplify import simplify
 from fastrl.torch_state import torch_threads
 
 pytestmark = pytest.mark.usefixtures("each_variant", "one_thread")
@@ -199,3 +202,35 @@ def test_a_convolution_and_its_gradients_agree_with_torch(
     assert not plan.fallbacks
     for native, exact in zip(plan.result, results(torch.float64), strict=True):
         assert_close(native, exact)
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+@pytest.mark.parametrize(("channels", "window"), [(4, 8), (3, 5), (1, 3)])
+def test_a_convolution_reads_pixels_as_bytes_unless_they_change_meanwhile(
+    channels, window, is_overwritten, normal
+):
+    original = (normal(3, 30, 27, channels).sigmoid() * 256).byte().movedim(-1, 1)
+    pixels, weight = original.clone(), normal(9, channels, window, window) / window
+
+    def step(dtype=torch.float32):
+        images, filters = pixels.to(dtype) * (1 / 255), weight.to(dtype).detach().requires_grad_()
+        if is_overwritten:
+            pixels.zero_()
+        out = torch.conv2d(images, filters, stride=2).tanh()
+        return out.detach(), *torch.autograd.grad(out.mean(), filters)
+
+    plan = Plan(step, "step", keep_result=True)
+    pixels.copy_(original)
+    plan()
+    pixels.copy_(original)
+    for native, exact in zip(plan.result, step(torch.float64), strict=True):
+        assert_close(native, exact)
+
+    def stored():
+        sums.copy_(step()[1])
+
+    sums = torch.empty_like(weight)
+    _, instructions = simplify(lower(capture(stored).calls, threads=1))
+    layers = [each for each in instructions if each.kernel in ("convolution", "filter_gradient")]
+    expected = torch.float32 if is_overwritten else torch.uint8
+    assert [each.reads[0].dtype for each in layers] == [expected] * 2

@@ -66,11 +66,12 @@ def test_bad_memory_and_bad_ranges_are_refused():
 @pytest.mark.usefixtures("each_variant")
 def test_whatever_is_accepted_stays_within_its_memory():
     rng, ran = random.Random(0), set()
-    for _ in range(30_000):
-        kernel, count, size = rng.choice(KERNELS), rng.randint(2, 5), rng.choice([200, 80_000])
+    for _ in range(40_000):
+        kernel, count, size = rng.choice(KERNELS), rng.randint(2, 6), rng.choice([200, 80_000])
         guarded = np.zeros((count, size + 128), np.uint8)
         guarded[:, :64] = guarded[:, -64:] = 0x55
         dtypes = ["float32" if rng.random() < 0.85 else "int64" for _ in range(count)]
+        dtypes[1] = "uint8" if rng.random() < 0.2 else dtypes[1]  # A convolution's pixels.
         operands = [
             (n, rng.randrange(3), dtype, rng.choices([0, 1, 1, 3, 17], k=3), [rng.randrange(3)])
             for n, dtype in enumerate(dtypes)

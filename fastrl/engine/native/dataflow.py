@@ -43,6 +43,11 @@ class Dataflow:
         users = self.users[buffer]
         return [each for each in users if any(view.buffer is buffer for view in each.writes)]
 
+    def definition(self, view: View) -> Instruction | None:
+        """The instruction that defines just this view, if one does."""
+        found = (each for each in self.writers(view.buffer) if each.writes == [view])
+        return next(filter(self.defines, found), None)
+
     def sole_reader(self, instruction: Instruction) -> Instruction | None:
         """Of a temporary that `instruction` defines."""
         users = self.users[instruction.out.buffer]

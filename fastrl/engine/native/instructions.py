@@ -25,7 +25,8 @@ class Instruction:
 
     The input of a reduction, the source of a gather and the result of a scatter have one more
     dimension, the last, along which they are reduced or indexed. A matmul reads [..., M, K] and
-    [..., K, N], and then any others. A convolution's views are dense, in the order that it needs.
+    [..., K, N], and then any others. A convolution's views are dense, in the order that it needs;
+    its images may be bytes, and it then reads their scale last.
     """
 
     kernel: str  # "torch" makes `call`, which is of torch or a `Repeat`.

@@ -20,6 +20,9 @@ def simplify(instructions: list[Instruction]) -> tuple[list[Instruction], list[I
     _remove_copies(flow)
     _share_repeated_work(flow)
     once = _take_out_constants(flow)
+    for instruction in flow:
+        if instruction.kernel in ("convolution", "filter_gradient"):
+            _read_pixels_as_bytes(flow, instruction)
     _store_narrow_matrices_by_columns(flow)
     for instruction in flow:
         if instruction.kernel in ("matmul", "convolution"):
@@ -155,6 +158,23 @@ def _store_narrow_matrices_by_columns(flow: Dataflow) -> None:
         if rows > _WIDEST_NARROW:
             by_rows = View(buffer, dtype, 0, (rows, columns), (columns, 1))
             flow.move(by_rows, View.temporary(dtype, (rows, columns), order=(1, 0)))
+
+
+def _read_pixels_as_bytes(flow: Dataflow, layer: Instruction) -> None:
+    """A convolution of bytes times a number reads those two, so no image is stored as floats."""
+    images = layer.reads[0]
+    if (scaling := flow.definition(images)) is None or scaling.kernel != "mul":
+        return
+    levels, scale = scaling.reads
+    if (cast := flow.definition(levels)) is None or cast.kernel != "copy" or any(scale.strides):
+        return
+    (pixels,) = cast.reads
+    if (
+        pixels.dtype is torch.uint8
+        and pixels.strides == images.strides
+        and not any(flow.is_written(x, cast.position, layer.position) for x in (pixels, scale))
+    ):
+        flow.change(layer, layer.writes, [pixels, *layer.reads[1:], scale])
 
 
 def _fuse_activation(flow: Dataflow, layer: Instruction) -> None:
