@@ -33,7 +33,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> 
     message = f"unknown {kind} {name!r}"
     if nearest:
         message += f"; did you mean {' or '.join(by_folded[match] for match in nearest)}?"
-    elif 0 < len(by_folded) <= 20:
+    elif 0 < len(by_folded) <= 30:
         message += f"; choose from {', '.join(by_folded.values())}"
     return UsageError(message)
 

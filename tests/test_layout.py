@@ -51,4 +51,5 @@ def test_no_class_depends_on_the_order_of_its_bases():
         bases = (members_of(base) for base in each.__bases__)
         for one, other in itertools.combinations(bases, 2):
             contested = {name for name in one.keys() & other.keys() if one[name] is not other[name]}
-            assert not contested - vars(each).keys() - {"__dict__", "__weakref__"}, each
+            bookkeeping = {"__annotations__", "__dict__", "__weakref__"}
+            assert not contested - vars(each).keys() - bookkeeping, each

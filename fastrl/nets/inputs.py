@@ -36,7 +36,8 @@ class Inputs(nn.Module):
         super().__init__()
         self.spec = spec
         self.code_keys = spec.integer_keys() if codes else []
-        self.register_buffer("code_values", torch.arange(float(codes or 0)), persistent=False)
+        if codes:  # Only then, since checkpoints hold a target network's buffers by position.
+            self.register_buffer("code_values", torch.arange(float(codes)), persistent=False)
         self.vector_keys = [key for key in spec.keys_of("vector") if key not in self.code_keys]
         self.category_keys = spec.keys_of("category")
         self.image_keys = spec.keys_of("image")

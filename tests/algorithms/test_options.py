@@ -30,7 +30,7 @@ BASE = {
 }
 
 # setting: (its other value, what must be on for it to matter)
-PRIORITIZED, HER = {"replay": "prioritized"}, {"her": "future"}
+PRIORITIZED, HER, MEMORY = {"replay": "prioritized"}, {"her": "future"}, {"memory": "gru"}
 CHANGES = {
     "seed": (1, {}),
     "steps": (60, {}),
@@ -39,6 +39,15 @@ CHANGES = {
     "history": (2, {}),
     "hidden": ((8, 8), {}),
     "activation": ("elu", {}),
+    "norm": ("layer", {}),
+    "residual": (True, {"hidden": (8, 8)}),
+    "actor_keys": (("achieved_goal",), {}),
+    "critic_keys": (("achieved_goal",), {}),
+    "critic_hidden": ((5,), {}),
+    "memory": ("lstm", MEMORY),
+    "memory_size": (5, MEMORY),
+    "sequence_length": (2, MEMORY),
+    "burn_in": (0, MEMORY | {"sequence_length": 2, "burn_in": 2}),
     "normalize_obs": (True, {}),
     "normalizer_eps": (1.0, {"normalize_obs": True}),
     "gamma": (0.5, {"critic_loss": "squared"}),
@@ -115,7 +124,7 @@ CHANGES = {
     "value_network": (True, {}),
 }
 TESTED_ELSEWHERE = {"eval_env", "eval_env_option"} | {
-    *("env_threads", "env_batch"),
+    *("env_threads", "env_batch", "critic_encoder", "one_hot"),
     *("env_option", "env_workers", "candidates", "log_info", "log_every", "checkpoint_every"),
     *("device", "threads", "precision", "compile", "collect", "eval_every", "eval_episodes"),
     *("retry_seeds", "retry_below", "init_from", "init_optimizer", "target_return", "time_limit"),

@@ -48,5 +48,5 @@ def test_they_settle_on_policy(algo, settles):
 
 
 def test_ppo_learns_with_it(train):
-    settings = {"preset": "auto", "steps": 25_000, "compile": "native", "eval_episodes": 5}
-    assert train("ppo", "CartPole-v1", norm="batch", **settings).summary["eval_return"] > 150
+    settings = {"preset": "auto", "steps": 60_000, "compile": "native", "eval_episodes": 5}
+    assert train("ppo", "CartPole-v1", norm="batch", **settings).summary["eval_return"] > 300
