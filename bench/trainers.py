@@ -7,10 +7,12 @@ import time
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import programs
 
 import fastrl
 from fastrl.config import DQNConfig, PPOConfig
@@ -195,6 +197,30 @@ def sbx_trainer(workload: Workload, threads: int) -> Trainer:
     return _timed_learning(
         model, workload.config.steps, lambda: int(getattr(model.policy, state).step)
     )
+
+
+def rltools_trainer(workload: Workload, threads: int) -> Trainer:
+    """SAC on Pendulum alone. Its Python package is only the way to get its headers."""
+    import scipy_openblas32 as openblas
+
+    config, libraries = workload.config, openblas.get_lib_dir()
+    headers = Path(find_spec("rltools").origin).parent / "external/rl_tools/include"
+    (width,) = set(config.hidden)
+    macros = {
+        "WORKLOAD_STEPS": config.steps,
+        "WORKLOAD_BATCH_SIZE": config.batch_size,
+        "WORKLOAD_WIDTH": width,
+        "WORKLOAD_HIDDEN_LAYERS": len(config.hidden),
+        "RL_TOOLS_BACKEND_ENABLE_OPENBLAS": 1,
+        "cblas_sgemm": "scipy_cblas_sgemm",  # That build of OpenBLAS prefixes its names.
+    }
+    seconds = programs.build(
+        "rltools_sac",
+        *(f"-D{name}={value}" for name, value in macros.items()),
+        *("-ffast-math", "-DNDEBUG", f"-isystem{headers}"),
+        *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", f"-l{openblas.get_library()}"),
+    )
+    return lambda: Result(config.steps, config.steps, seconds(OPENBLAS_NUM_THREADS=str(threads)))
 
 
 def rl_games_trainer(workload: Workload, threads: int) -> Trainer:
