@@ -119,14 +119,16 @@ def draw_chart(results: Results, path: Path) -> None:
     canvas = Canvas(figsize=(7, 4.6), layout="constrained")
     axes = canvas.subplots()
     colours = {"fastrl": "#d9480f", "on Gymnasium": "#ffc078", "SBX": "#748ffc", "SB3": "#adb5bd"}
-    for place, (name, colour) in enumerate(colours.items()):
+    ran = [name for name in colours if any(name in outcomes for outcomes in results.values())]
+    height = 0.87 / len(ran)
+    for place, name in enumerate(ran):
         bars = {
-            row + (place - 1.5) / 4.6: ratio(outcomes, name, "SB3")
+            row + (place - (len(ran) - 1) / 2) * height: ratio(outcomes, name, "SB3")
             for row, outcomes in enumerate(results.values())
             if name in outcomes
         }
         label = name.replace("on ", "fastrl on ")
-        drawn = axes.barh(list(bars), list(bars.values()), 1 / 4.6, color=colour, label=label)
+        drawn = axes.barh(list(bars), list(bars.values()), height, color=colours[name], label=label)
         if name == "fastrl":
             axes.bar_label(drawn, fmt="{:.1f}x", padding=3)
     axes.set_yticks(range(len(results)), list(results))
