@@ -106,7 +106,12 @@ def test_a_step_may_set_the_mode_that_its_caller_changes():
     ("step", "argument", "message"),
     [
         (lambda x: x.sum().item(), torch.ones(2), "depend on a tensor's values"),
-        (lambda x: torch.distributions.Normal(x, x).sample(), torch.ones(2), "validate_args=False"),
+        # Validation is asked for, since any torch.compile turns its default off for the process.
+        (
+            lambda x: torch.distributions.Normal(x, x, validate_args=True).sample(),
+            torch.ones(2),
+            "validate_args=False",
+        ),
         (lambda x: x + 1, torch.ones(2, requires_grad=True), "cannot require gradients"),
         (lambda x: x + 1, torch.ones(2, device="meta"), "on meta, not cpu"),
         (lambda x: x, object(), "not object"),
