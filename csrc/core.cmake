@@ -2,6 +2,7 @@
 
 # NO_EXTRAS leaves out link-time optimisation, which would mix code built for different CPUs.
 pybind11_add_module(_core NO_EXTRAS
+  csrc/bindings/core/actions.cpp
   csrc/bindings/core/arrays.cpp
   csrc/bindings/core/exchange.cpp
   csrc/bindings/core/module.cpp
@@ -16,6 +17,9 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/stats/guards.cpp
   csrc/stats/moments.cpp
 )
+
+# A fused multiply-add would round actions otherwise than NumPy does.
+set_source_files_properties(csrc/bindings/core/actions.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 find_package(Threads REQUIRED)
 target_link_libraries(_core PRIVATE Threads::Threads)

@@ -22,6 +22,18 @@ def first_out_of_range(values: Array, low: Array, high: Array) -> int:
     `values` is [N, ...] of any numeric dtype; `low` and `high` are float64, one per column.
     """
 
+def stretch(actions: Array, centre: Array, half_range: Array) -> Array:
+    """`centre + half_range * actions`. All but `actions`, [..., width], are float64."""
+
+def action_converter(
+    low: Sequence[float], high: Sequence[float], starts: Sequence[int] | None, blank: Array
+) -> Callable[[Array, int], Array | None]:
+    """Its call takes actions [rows, width] and `rows`, and gives a new array of rows like `blank`.
+
+    With `starts` they are integers within the bounds, to which it adds those. Without, they are
+    finite numbers, which it clips. For any other actions it gives None.
+    """
+
 def update_moments(moments: Array, values: Array, valid: Array | None = None) -> None:
     """Merges the valid rows of `values`, [B, ...] of any numeric dtype, into running statistics.
 

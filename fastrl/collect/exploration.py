@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ _ADAPTATION_FACTOR = 1.05
 _MAX_WEIGHT_STD = 10.0  # Some distances are out of reach, as with one legal action.
 
 
-class ActContext(NamedTuple):
+@dataclass(slots=True)
+class ActContext:
     """What the policy had when it chose, a row for each of `envs`."""
 
     envs: Array
@@ -58,10 +60,13 @@ class RandomActions(ExplorationStrategy):
         chance: float | Array = self._epsilon(context.env_steps)
         if not chance:
             return action
+        draws = self._rng.random((len(action), 1))
+        if draws.item(draws.argmin()) >= chance:  # Exponents are at least 1, so they only lower it.
+            return action
         if self._exponents is not None:
             chance = chance ** self._exponents[context.envs]
-        strays = self._rng.random((len(action), 1)) < chance
-        if not np.count_nonzero(strays):
+        strays = draws < chance
+        if not strays.any():
             return action
         return np.where(strays, self._draw(action, context.obs), action)
 
@@ -214,10 +219,13 @@ def exploration_strategies(
         spread = config.epsilon_spread
         exponents = np.linspace([1], [1 + spread], config.num_envs)[share] if spread else None
         use(RandomActions(actions, config.epsilon_at, rng, exponents), config.epsilon_probability)
-    warm_up = config.learning_starts if config.random_steps is None else config.random_steps
-    if warm_up:
+    if warm_up := _warm_up_steps(config):
         use(RandomActions(actions, lambda env_steps: env_steps < warm_up, rng))
     return parts
+
+
+def _warm_up_steps(config: OffPolicyConfig) -> int:
+    return config.learning_starts if config.random_steps is None else config.random_steps
 
 
 class ExploringActor(Actor):
@@ -241,15 +249,19 @@ class ExploringActor(Actor):
         self._env_steps = env_steps
         self._samples = policy.head.noise is not None
         self._strategies = exploration_strategies(config, policy, rng, share)
+        # Until then every action is random, and nothing else depends on the policy's.
+        self._needs_policy_from = 0 if config.parameter_noise else _warm_up_steps(config)
 
     def act(self, env_ids: Array, obs: Observations) -> tuple[Array, Extras]:
         noise = self._next_noise(len(env_ids)) if self._samples else None
         extras: Extras = {}
-        if self._memory is None:
+        context = ActContext(env_ids, obs, noise, self._env_steps())
+        if self._memory is not None:
+            action, _, extras = self._memory.act(env_ids, obs, noise)
+        elif context.env_steps >= self._needs_policy_from:
             action = self.forward(obs, noise)[0]
         else:
-            action, _, extras = self._memory.act(env_ids, obs, noise)
-        context = ActContext(env_ids, obs, noise, self._env_steps())
+            action = self.policy.spec.zero_actions(len(env_ids))
         for strategy in self._strategies:
             action = strategy(action, context)
         return action, extras

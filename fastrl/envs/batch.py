@@ -170,7 +170,8 @@ class Envs:
             )
         self._is_ready = False
         outcome = self.simulator.recv()
-        ids, obs, reward, terminated, truncated = outcome[:5]
+        ids, obs = outcome.envs, outcome.obs
+        terminated, truncated = outcome.terminated, outcome.truncated
         if ids is None:
             envs, self._in_flight = self._all, 0
         else:
@@ -184,7 +185,7 @@ class Envs:
         if self._history:
             has_resets = self.steps - steps_before < len(envs)
             obs = self._history.push(obs, ids, ~valid if has_resets else None)
-        self.latest_obs, step = obs, Step(obs, reward, terminated, truncated, valid)
+        self.latest_obs, step = obs, Step(obs, outcome.reward, terminated, truncated, valid)
         if first := outcome.first_obs:
             self._check_first(first)
             history = self._history

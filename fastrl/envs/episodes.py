@@ -60,11 +60,18 @@ class EpisodeLog:
 
     def record(self, outcome: Outcome) -> tuple[Array, int, int]:
         """Gives (valid, valid rows, episodes finished), and zeroes the reward of reset rows."""
-        envs, _, reward, terminated, truncated, success, info, score, game_over = outcome[:9]
+        envs, success = outcome.envs, outcome.success
         with self._lock:
-            counts = self._tracker.record(reward, terminated, truncated, score, game_over, envs)
-            if info:
-                self._add_info(info, valid=counts[0])
+            counts = self._tracker.record(
+                outcome.reward,
+                outcome.terminated,
+                outcome.truncated,
+                outcome.score,
+                outcome.game_over,
+                envs,
+            )
+            if outcome.info:
+                self._add_info(outcome.info, valid=counts[0])
             if counts[2] and (success is not None or outcome.final_info):
                 if success is not None:
                     self._success[slice(None) if envs is None else envs] = success

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,7 +23,8 @@ FALLBACK_EPISODE_LIMIT = 10_000
 logger = logging.getLogger(__name__)
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)  # A named tuple takes longer to make and to read.
+class Outcome:
     """One unchecked step of some environments, in arrays that nothing else holds."""
 
     envs: Array | None  # int64: whose each row is. None for all environments, in order.

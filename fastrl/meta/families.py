@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -79,7 +80,7 @@ class _CheetahPool(PoolSimulator):
         outcome = super().recv()
         velocity, control = outcome.info.values()
         reward = self._pay(velocity) + self._cost_scale * control
-        return outcome._replace(reward=reward.astype(np.float32), info={})
+        return replace(outcome, reward=reward.astype(np.float32), info={})
 
 
 class _HalfCheetah(Tasks):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fastrl import _core
 from fastrl.spec import Actions, Array, BoxActions, DiscreteActions, MixedActions
 
 
@@ -23,8 +24,7 @@ class ActionMapping:
         """[N, width] as `Envs.step` takes them, which clips and casts by itself."""
         if self._stretch is None:
             return actions
-        centre, half_range = self._stretch
-        return centre + half_range * actions
+        return _core.stretch(np.ascontiguousarray(actions), *self._stretch)
 
     def from_env(self, actions: Array) -> Array:
         """[N, *shape] -> [N, width]: the inverse of `to_env`."""

@@ -39,6 +39,8 @@ class Policy(Placed):
         self.inputs = network.make_inputs(spec)
         self.trunk = Trunk(network, self.inputs)
         self.head = HEADS[architecture.head](self.trunk.width, spec, architecture)
+        # Finding a submodule or a property shows in the time of a small step.
+        self._noise_kind, self._action_width = self.head.noise, spec.actions.width
         if architecture.inner_rates:
             count = sum(each.numel() for each in self.parameters() if each.requires_grad)
             self.inner_rates = torch.nn.Parameter(torch.zeros(count))
@@ -120,10 +122,10 @@ class Policy(Placed):
 
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Array | None:
         """What `step` needs in order to sample; None if the policy has no randomness."""
-        if self.head.noise is None:
+        if self._noise_kind is None:
             return None
-        draw = rng.random if self.head.noise == "uniform" else rng.standard_normal
-        noise = draw((*batch, self.spec.actions.width), dtype=np.float32)
-        if self.head.noise == "mixed" and (choices := self.spec.choices):
+        draw = rng.random if self._noise_kind == "uniform" else rng.standard_normal
+        noise = draw((*batch, self._action_width), np.float32)
+        if self._noise_kind == "mixed" and (choices := self.spec.choices):
             noise[..., : choices.width] = rng.random((*batch, choices.width), dtype=np.float32)
         return noise

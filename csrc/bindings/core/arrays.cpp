@@ -76,9 +76,10 @@ ArrayArg::ArrayArg(const char* name, py::handle object) : name_(name), object_(o
   dtype_ = *dtype;
 }
 
-bool ArrayArg::Accepts(py::handle object, Dtype dtype) {
-  return Py_IS_TYPE(object.ptr(), npy_api::get().PyArray_Type_) && IsDense(object) &&
-         NumericDtype(object) == dtype;
+bool ArrayArg::Accepts(py::handle object, std::optional<Dtype> dtype) {
+  if (!Py_IS_TYPE(object.ptr(), npy_api::get().PyArray_Type_) || !IsDense(object)) return false;
+  const std::optional<Dtype> own = NumericDtype(object);
+  return own && own == dtype.value_or(*own);
 }
 
 Shape ArrayArg::shape() const {

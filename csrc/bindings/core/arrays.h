@@ -35,8 +35,8 @@ class ArrayArg {
  public:
   ArrayArg(const char* name, py::handle object);
 
-  // Whether `object` is such an array, with this dtype, and no subclass.
-  static bool Accepts(py::handle object, Dtype dtype);
+  // Whether `object` is such an array, with this dtype if one is given, and no subclass.
+  static bool Accepts(py::handle object, std::optional<Dtype> dtype = {});
 
   Shape shape() const;
   size_t size() const;

@@ -7,6 +7,7 @@
 namespace py = pybind11;
 
 namespace fastrl {
+void DefineActions(py::module_& module);
 void DefineExchange(py::module_& module);
 void DefineProgram(py::module_& module);
 void DefineReturns(py::module_& module);
@@ -24,6 +25,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("simd_variant", [] { return ActiveVariant().name; });
   module.def("use_simd_variant", UseVariant, py::arg("name"));
   module.def("current_core", [] { return sched_getcpu(); });
+  DefineActions(module);
   DefineExchange(module);
   DefineProgram(module);
   DefineReturns(module);

@@ -12,12 +12,13 @@ namespace py = pybind11;
 // The object behind `self`. Asked for a T&, pybind11 gives raw memory if __init__ never ran.
 template <class T>
 T& Constructed(py::handle self) {
-  if (!py::isinstance<T>(self) || !reinterpret_cast<py::detail::instance*>(self.ptr())
-                                       ->get_value_and_holder(py::detail::get_type_info(typeid(T)))
-                                       .holder_constructed()) {
-    throw py::type_error("self is not an object that this class's __init__ has set up");
+  static const py::detail::type_info* const info = py::detail::get_type_info(typeid(T));
+  if (PyObject_TypeCheck(self.ptr(), info->type)) {
+    auto* const instance = reinterpret_cast<py::detail::instance*>(self.ptr());
+    const py::detail::value_and_holder held = instance->get_value_and_holder(info);
+    if (held.holder_constructed()) return *held.value_ptr<T>();
   }
-  return self.cast<T&>();
+  throw py::type_error("self is not an object that this class's __init__ has set up");
 }
 
 // Serves as __reduce__. Without one, pickle's protocols 0 and 1 abort the process.

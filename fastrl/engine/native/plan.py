@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 _MOST_THREADS = 1024
 _PROFILE_SECONDS = 0.2
 _PROFILE_ROWS = 12
+_address_of = Tensor.data_ptr
 
 
 class Plan:
@@ -57,8 +58,11 @@ class Plan:
     def run(self) -> None:
         if is_recording():  # It becomes part of the step that calls it.
             return self._step_into_result()
-        self._follow_moves()
-        return self.run_unchecked()
+        if list(map(_address_of, self._anchors)) != self._addresses:  # `is_current`, less a call.
+            self._follow_moves()
+        for stage in self._stages:
+            stage()
+        return None
 
     __call__ = run
 
@@ -70,7 +74,7 @@ class Plan:
     @property
     def is_current(self) -> bool:
         """A tensor's memory can move, as `share_memory_` and assigning to `.data` make it."""
-        return list(map(Tensor.data_ptr, self._anchors)) == self._addresses
+        return list(map(_address_of, self._anchors)) == self._addresses
 
     def _follow_moves(self) -> None:
         if not self.is_current:
@@ -102,7 +106,7 @@ class Plan:
             and not buffer.is_constant
             and anchor.untyped_storage() not in self._private
         ]
-        self._addresses = list(map(Tensor.data_ptr, self._anchors))
+        self._addresses = list(map(_address_of, self._anchors))
         self._seconds = time.perf_counter() - began
         level = logging.WARNING if os.environ.get("FASTRL_PROFILE") else logging.DEBUG
         if logger.isEnabledFor(level):

@@ -162,7 +162,7 @@ class PoolSimulator(Simulator):
         self._pool = None  # Its own `close` frees nothing; dropping it stops the threads.
 
     def _open_pool(self) -> Any:
-        with self._threads.adopting() if self._threads else nullcontext():
+        with self._threads.adopting(self.cores) if self._threads else nullcontext():
             return open_pool(
                 self._env_id, self._settings, self._seeds, self._batch_size, self.cores
             )
@@ -226,7 +226,7 @@ class PoolSimulator(Simulator):
 
         self.spec = spec
         self._layout = [
-            (key, positions[key], blank.dtype, (-1, *blank.shape))
+            (key, positions[key], blank.dtype, blank.shape)
             for key, blank in spec.zeros().items()
         ]
 
@@ -234,7 +234,9 @@ class PoolSimulator(Simulator):
         return next((self._at[name] for name in names if name in self._at), None)
 
     def _observations(self, state: list[Array]) -> Observations:
-        return {
-            key: state[position].astype(dtype, copy=False).reshape(shape)
-            for key, position, dtype, shape in self._layout
-        }
+        obs = {}
+        for key, position, dtype, shape in self._layout:
+            rows = state[position]
+            fits = rows.dtype is dtype and rows.shape[1:] == shape  # Asking is quicker than casting.
+            obs[key] = rows if fits else rows.astype(dtype, copy=False).reshape(-1, *shape)
+        return obs

@@ -24,8 +24,8 @@ class NearbyThreads:
         self._core = -1
 
     @contextmanager
-    def adopting(self) -> Iterator[None]:
-        """Takes those that the block starts, in place of any others."""
+    def adopting(self, workers: int) -> Iterator[None]:
+        """Takes those that the block starts, in place of any others. The workers start last."""
         # A thread inherits its maker's name, which tells it from those that others start meanwhile.
         usual, name = _name_in(_OWN_NAME), f"pool {next(_numbers)}".encode()
         self._ids, self._core = [], -1
@@ -37,9 +37,12 @@ class NearbyThreads:
         self._ids = [
             int(each.parent.name) for each in _THREADS.glob("*/comm") if _name_in(each) == name
         ]
-        for each in self._ids:
-            with suppress(OSError):  # Waking them then does not interrupt the caller.
-                os.sched_setscheduler(each, os.SCHED_BATCH, os.sched_param(0))
+        for later, each in enumerate(reversed(self._ids)):
+            # Under either policy, waking it does not interrupt the caller. An allocator then hardly
+            # runs, and a pool that finds no arrays ready makes them sooner than threads can switch.
+            policy = os.SCHED_BATCH if later < workers else os.SCHED_IDLE
+            with suppress(OSError):
+                os.sched_setscheduler(each, policy, os.sched_param(0))
 
     def follow(self) -> None:
         """Before the pool is sent a step."""
