@@ -123,7 +123,13 @@ Loop: TypeAlias = tuple[Sequence[int], int, Sequence[Call]]
 class Program:
     """Loops of kernel calls over arrays that stay in place; see csrc/executor/program.h."""
 
-    def __init__(self, memory: Sequence[Array], scratch_bytes: int, loops: Sequence[Loop]) -> None:
+    def __init__(
+        self,
+        memory: Sequence[Array],
+        scratch_bytes: int,
+        loops: Sequence[Loop],
+        forks: Sequence[Sequence[int]] = (),
+    ) -> None:
         """`memory` is writable uint8. A call that has no kernel, or leaves it, is a ValueError."""
 
     def stretch(self, first: int, end: int, /) -> Callable[[], None]:

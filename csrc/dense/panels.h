@@ -32,6 +32,41 @@ Strided From(Strided matrix, size_t row, size_t column) {
 
 Strided Transposed(Strided matrix) { return {matrix.data, matrix.column_step, matrix.row_step}; }
 
+// The first `count` values of a matrix's first column, which are at most a vector.
+Floats LoadColumn(Strided from, size_t count) {
+  if (from.row_step == 0) return Broadcast<Floats>(*from.data);
+  if (from.row_step == 1 && count == kLanes) return Load<Floats>(from.data);
+  float values[kLanes] = {};
+  for (size_t row = 0; row < count; ++row) values[row] = *From(from, row, 0).data;
+  return Load<Floats>(values);
+}
+
+void StoreColumn(Strided to, size_t count, Floats values) {
+  float* const data = const_cast<float*>(to.data);
+  if (to.row_step == 1 && count == kLanes) return Store(data, values);
+  for (size_t row = 0; row < count; ++row) data[row * to.row_step] = values[row];
+}
+
+// [kLanes, kLanes], into a panel. It pays where one instruction picks any lanes of two vectors.
+constexpr bool kTransposesSquares = kLanes == 16;
+void TransposeSquare(const float* from, size_t step, float* to) {
+  Floats rows[kLanes], next[kLanes];
+#pragma GCC unroll 16
+  for (size_t r = 0; r < kLanes; ++r) rows[r] = Load<Floats>(from + r * step);
+#pragma GCC unroll 4
+  for (size_t round = 0; round < __builtin_ctz(kLanes); ++round) {
+#pragma GCC unroll 8
+    for (size_t r = 0; r < kLanes / 2; ++r) {
+      next[r] = EveryOther<0>(rows[2 * r], rows[2 * r + 1]);
+      next[r + kLanes / 2] = EveryOther<1>(rows[2 * r], rows[2 * r + 1]);
+    }
+#pragma GCC unroll 16
+    for (size_t r = 0; r < kLanes; ++r) rows[r] = next[r];
+  }
+#pragma GCC unroll 16
+  for (size_t r = 0; r < kLanes; ++r) Store(to + r * kPanelColumns, rows[r]);
+}
+
 // Shuffles within groups of four lanes are the cheap ones, so a transpose works on such groups.
 constexpr size_t kOctetLanes = kLanes >= 8 ? 8 : 4;
 using Octet = VectorOf<float, kOctetLanes>::Type;
@@ -77,6 +112,14 @@ void Transpose(const float* from, size_t step, float* to) {
       for (size_t i = 0; i < kPanelColumns; i += kLanes) {
         if (i == whole_columns) break;
         Store(panel + row * kPanelColumns + i, Load<Floats>(From(from, row, 0).data + i));
+      }
+    }
+  } else if (from.row_step == 1 && kTransposesSquares && (rows | columns) % kLanes == 0) {
+    whole_rows = rows, whole_columns = columns;
+    for (size_t column = 0; column < columns; column += kLanes) {
+      for (size_t row = 0; row < rows; row += kLanes) {
+        TransposeSquare(From(from, row, column).data, from.column_step,
+                        panel + row * kPanelColumns + column);
       }
     }
   } else if (from.row_step == 1) {

@@ -109,7 +109,7 @@ bool SuitsDotProducts(const Product& product) {
 }
 
 // Dot products along the left matrix's rows: an output layer or, transposed, acting in a few envs.
-void MultiplyNarrow(const Product& given, Range rows) {
+[[gnu::flatten]] void MultiplyNarrow(const Product& given, Range rows) {
   constexpr size_t kDepth = 512;
   const Product product = given;
   const size_t end = rows.first + rows.size, width = product.columns;
@@ -124,17 +124,20 @@ void MultiplyNarrow(const Product& given, Range rows) {
       for (size_t i = 0; i < depth; ++i) copies[column][i] = from.data[i * from.row_step];
     }
     const Strided start = k > 0 ? product.out : product.start;
-    for (size_t row = rows.first; row < end; row += 4) {
-      const float* lefts[4];  // Spares repeat the last row.
-      for (size_t r = 0; r < 4; ++r) lefts[r] = From(product.left, Least(row + r, end - 1), k).data;
+    const size_t whole = depth / kLanes * kLanes;
+    for (size_t row = rows.first; row < end; row += kLanes) {
+      const size_t count = Least(kLanes, end - row);
+      const float* lefts[kLanes];  // Spares repeat the last row.
+      for (size_t r = 0; r < kLanes; ++r) {
+        lefts[r] = From(product.left, row + Least(r, count - 1), k).data;
+      }
       for (size_t column = 0; column < width; ++column) {
-        const Quad sums = DotFourRows(lefts, columns[column], depth);
-#pragma GCC unroll 4
-        for (size_t r = 0; r < 4; ++r) {
-          if (row + r == end) break;
-          const float before = start.data ? *From(start, row + r, column).data : 0;
-          *const_cast<float*>(From(product.out, row + r, column).data) = before + sums[r];
+        Floats sums = DotRows<kLanes>(lefts, columns[column], whole);
+        for (size_t i = whole; i < depth; ++i) {
+          sums += LoadColumn(From(product.left, row, k + i), count) * columns[column][i];
         }
+        if (start.data) sums += LoadColumn(From(start, row, column), count);
+        StoreColumn(From(product.out, row, column), count, sums);
       }
     }
   }
@@ -203,11 +206,22 @@ void MultiplyPanels(const Product& product, Range rows, Range columns) {
   }
 }
 
+// As many columns as tiles work on for these.
+size_t Padded(size_t columns) {
+  return RoundUp(columns, columns <= 2 * kLanes ? kLanes : kPanelColumns);
+}
+
 // Vectors run along the columns, so there should be many, and they should lie side by side.
 bool IsBetterTransposed(const Product& product) {
   if (product.columns <= kNarrowColumns) return product.rows > product.columns;
+  // The gradient of a first layer's weights may have, say, 17 columns, which would count as 32.
+  const bool saves_padding =
+      product.left.row_step == 1 && product.depth >= kPanelColumns &&
+      product.activation == Activation::kNone &&
+      4 * Padded(product.rows) * product.columns < 3 * Padded(product.columns) * product.rows;
   const bool lies_by_columns = product.out.row_step == 1 && product.out.column_step != 1;
-  return lies_by_columns && (product.left.row_step == 1 || product.columns > kPanelColumns);
+  return saves_padding ||
+         (lies_by_columns && (product.left.row_step == 1 || product.columns > kPanelColumns));
 }
 
 // Computes one of `parts` disjoint shares of the result. Works in under 300 KB of stack.
@@ -217,10 +231,10 @@ void Multiply(const Product& given, size_t part, size_t parts) {
   }
   const Product transposed = Transposed(given);
   if (given.rows > given.columns && SuitsDotProducts(given)) {
-    return MultiplyNarrow(given, Share(given.rows, 4, part, parts));
+    return MultiplyNarrow(given, Share(given.rows, kLanes, part, parts));
   }
   if (SuitsDotProducts(transposed)) {
-    return MultiplyNarrow(transposed, Share(transposed.rows, 4, part, parts));
+    return MultiplyNarrow(transposed, Share(transposed.rows, kLanes, part, parts));
   }
   const Product& product = IsBetterTransposed(given) ? transposed : given;
   Range rows{0, product.rows}, columns{0, product.columns};

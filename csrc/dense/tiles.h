@@ -115,23 +115,26 @@ void MultiplyStrip(Strip strip) {
   }
 }
 
-Quad AddNeighbours(Quad a, Quad b) {
-  return Quad{a[0], a[2], b[0], b[2]} + Quad{a[1], a[3], b[1], b[3]};
-}
-
-// Four contiguous rows, each times `column`. Every row's terms are added in the same order.
-Quad DotFourRows(const float* const (&rows)[4], const float* column, size_t depth) {
-  Floats wide[4] = {};
-  size_t k = 0;
-  for (; k + kLanes <= depth; k += kLanes) {
-    for (size_t r = 0; r < 4; ++r) wide[r] += Load<Floats>(rows[r] + k) * Load<Floats>(column + k);
-  }
-  const auto fold = [&](size_t r) {
-    return FoldToQuad(wide[r], [](Quad a, Quad b) { return a + b; });
+// kCount contiguous rows, each times `column`, over `depth`, which is whole vectors.
+// With kLanes rows, lane r holds the sum of row r. All rows' terms are added in the same order.
+template <size_t kCount>
+[[gnu::always_inline]] inline Floats DotRows(const float* const* rows, const float* column,
+                                             size_t depth) {
+  const auto add_neighbours = [](Floats a, Floats b) {
+    return EveryOther<0>(a, b) + EveryOther<1>(a, b);
   };
-  Quad sums = AddNeighbours(AddNeighbours(fold(0), fold(1)), AddNeighbours(fold(2), fold(3)));
-  for (; k < depth; ++k) sums += Quad{rows[0][k], rows[1][k], rows[2][k], rows[3][k]} * column[k];
-  return sums;
+  if constexpr (kCount > 4) {
+    return add_neighbours(DotRows<kCount / 2>(rows, column, depth),
+                          DotRows<kCount / 2>(rows + kCount / 2, column, depth));
+  } else {
+    Floats sums[4] = {};
+    for (size_t k = 0; k < depth; k += kLanes) {
+#pragma GCC unroll 4
+      for (size_t r = 0; r < 4; ++r)
+        sums[r] += Load<Floats>(rows[r] + k) * Load<Floats>(column + k);
+    }
+    return add_neighbours(add_neighbours(sums[0], sums[1]), add_neighbours(sums[2], sums[3]));
+  }
 }
 
 }  // namespace

@@ -65,24 +65,47 @@ Request RequestFor(const CallSpec& call, const LoopSpec& loop,
 }  // namespace
 
 Program::Program(std::span<const std::span<char>> memory, size_t scratch_bytes,
-                 std::span<const LoopSpec> loops)
+                 std::span<const LoopSpec> loops, std::span<const Fork> forks)
     : scratch_step_((Times(scratch_bytes, 1) / kLine + 2) * kLine) {
   size_t threads = 1;
   for (const LoopSpec& loop : loops) {
     Require(loop.parts >= 1 && loop.parts <= kMostThreads, "parts", "expected 1 to 1024");
     threads = std::max(threads, loop.parts);
   }
+  std::vector<size_t> thread_of(loops.size());
+  size_t forked = 0;
+  for (const Fork& fork : forks) {
+    Require(fork.size() > 2 && fork.size() <= kMostThreads + 1 && std::ranges::is_sorted(fork) &&
+                forked <= fork.front() && fork.front() < fork.back() && fork.back() <= loops.size(),
+            "forks", "expected 2 to 1024 branches each, in the order of the loops");
+    forked = fork.back(), threads = std::max(threads, fork.size() - 1);
+    for (size_t branch = 0, n = fork.front(); n < fork.back(); thread_of[n++] = branch) {
+      while (n == fork[branch + 1]) ++branch;
+      Require(loops[n].parts == 1, "parts", "expected 1 within a fork");
+    }
+  }
   parts_.resize(threads);
   scratch_.resize(Times(threads, scratch_step_));
   std::vector<std::span<char>> all(memory.begin(), memory.end());
   all.emplace_back(scratch_.data() + -reinterpret_cast<uintptr_t>(scratch_.data()) % kLine,
                    scratch_bytes);
-  for (const LoopSpec& loop : loops) Add(loop, all);
+  for (size_t n = 0; n < loops.size(); ++n) Add(loops[n], thread_of[n], all);
+  for (const Fork& fork : forks) loops_[fork.front()].fork = fork;
 }
 
-void Program::Add(const LoopSpec& spec, std::span<const std::span<char>> memory) {
-  Loop loop{calls_.size(), spec.calls.size(), data_.size(), 0,  1,
-            spec.parts,    spec.counts,       {},           {}, {}};
+void Program::Add(const LoopSpec& spec, size_t thread, std::span<const std::span<char>> memory) {
+  Loop loop{calls_.size(),
+            spec.calls.size(),
+            data_.size(),
+            0,
+            1,
+            spec.parts,
+            thread,
+            {},
+            spec.counts,
+            {},
+            {},
+            {}};
   for (const size_t count : spec.counts) loop.turns = Times(loop.turns, count);
   Require(loop.turns > 0, "counts", "one is 0");
   std::vector<const OperandSpec*> operands;
@@ -94,8 +117,9 @@ void Program::Add(const LoopSpec& spec, std::span<const std::span<char>> memory)
     calls_.push_back({kernel, operands.size(), request.call});
     for (const OperandSpec& operand : call.operands) {
       operands.push_back(&operand);
-      data_.push_back(memory[operand.memory].data() + operand.offset * SizeOf(operand.type));
       loop.is_scratch.push_back(operand.memory + 1 == memory.size());
+      data_.push_back(memory[operand.memory].data() + operand.offset * SizeOf(operand.type) +
+                      (loop.is_scratch.back() ? thread * scratch_step_ : 0));
     }
   }
   const size_t width = loop.operands = operands.size(), depth = spec.counts.size();
@@ -109,12 +133,31 @@ void Program::Add(const LoopSpec& spec, std::span<const std::span<char>> memory)
       within += (spec.counts[axis] - 1) * step;
     }
   }
-  for (Part& part : std::span(parts_).first(loop.parts)) {
+  for (Part& part : std::span(parts_).subspan(thread, loop.parts)) {
     // The spare line keeps two threads' pointers apart.
     part.data.resize(std::max(part.data.size(), width + kLine / sizeof(char*)));
     part.position.resize(std::max(part.position.size(), depth + kLine / sizeof(size_t)));
   }
   loops_.push_back(std::move(loop));
+}
+
+// Rethrows the error of the first part that has one.
+void Program::SideBySide(size_t parts, auto work) {
+  auto guarded = [&](size_t part) {
+    try {
+      work(part);
+    } catch (...) {
+      parts_[part].error = std::current_exception();
+    }
+  };
+  RunInParts(
+      parts, [](void* context, size_t part) { (*static_cast<decltype(guarded)*>(context))(part); },
+      &guarded);
+  std::exception_ptr first_error;
+  for (size_t part = parts; part-- > 0;) {
+    if (parts_[part].error) first_error = std::exchange(parts_[part].error, nullptr);
+  }
+  if (first_error) std::rethrow_exception(first_error);
 }
 
 void Program::Run(size_t first, size_t end) {
@@ -126,7 +169,17 @@ void Program::Run(size_t first, size_t end) {
     ~Leave() { flag.clear(std::memory_order_release); }
   } leave{is_running_};
   const FlushDenormals flush;
-  for (size_t n = first; n < end; ++n) RunLoop(loops_[n]);
+  for (size_t n = first; n < end;) {
+    const Fork& fork = loops_[n].fork;
+    if (fork.empty() || fork.back() > end) {
+      RunLoop(loops_[n++]);
+      continue;
+    }
+    SideBySide(fork.size() - 1, [&](size_t branch) {
+      for (size_t own = fork[branch]; own < fork[branch + 1]; ++own) RunLoop(loops_[own]);
+    });
+    n = fork.back();
+  }
 }
 
 void Program::RunLoop(const Loop& loop) {
@@ -138,29 +191,15 @@ void Program::RunLoop(const Loop& loop) {
     return;
   }
   if (loop.parts == 1) return RunPart(loop, 0);
-  auto work = [&](size_t part) {
-    try {
-      RunPart(loop, part);
-    } catch (...) {
-      parts_[part].error = std::current_exception();
-    }
-  };
-  RunInParts(
-      loop.parts,
-      [](void* context, size_t part) { (*static_cast<decltype(work)*>(context))(part); }, &work);
-  std::exception_ptr first_error;
-  for (size_t part = loop.parts; part-- > 0;) {
-    if (parts_[part].error) first_error = std::exchange(parts_[part].error, nullptr);
-  }
-  if (first_error) std::rethrow_exception(first_error);
+  SideBySide(loop.parts, [&](size_t part) { RunPart(loop, part); });
 }
 
 void Program::RunPart(const Loop& loop, size_t part) {
   const size_t first = loop.turns * part / loop.parts, end = loop.turns * (part + 1) / loop.parts;
   if (first == end) return;
   const size_t width = loop.operands, depth = loop.counts.size();
-  char** const data = parts_[part].data.data();
-  size_t* const position = parts_[part].position.data();
+  char** const data = parts_[loop.thread + part].data.data();
+  size_t* const position = parts_[loop.thread + part].position.data();
   for (size_t n = 0; n < width; ++n) {
     data[n] = data_[loop.first_operand + n] + (loop.is_scratch[n] ? part * scratch_step_ : 0);
   }

@@ -36,13 +36,17 @@ struct LoopSpec {
   std::vector<CallSpec> calls;
 };
 
+// Branches of loops that may run side by side: the loop at which each begins, and then their end.
+// Such a loop has one part.
+using Fork = std::vector<size_t>;
+
 // Owns no memory but its threads' working memory.
 class Program {
  public:
   // Throws std::invalid_argument unless every call has a kernel and stays within its memory.
   // So whatever the memory holds, running cannot fault. Kernels are of the variant active now.
   Program(std::span<const std::span<char>> memory, size_t scratch_bytes,
-          std::span<const LoopSpec> loops);
+          std::span<const LoopSpec> loops, std::span<const Fork> forks);
 
   size_t loops() const { return loops_.size(); }
 
@@ -60,6 +64,8 @@ class Program {
   struct Loop {
     size_t first_call, calls, first_operand, operands;
     size_t turns, parts;
+    size_t thread;  // Whose state and working memory its first part has.
+    Fork fork;      // The one that begins here, if any.
     std::vector<size_t> counts;
     // [counts, operands], in bytes: how an operand moves when a count goes up and those within
     // it start again.
@@ -75,7 +81,8 @@ class Program {
     std::exception_ptr error;
   };
 
-  void Add(const LoopSpec& spec, std::span<const std::span<char>> memory);
+  void Add(const LoopSpec& spec, size_t thread, std::span<const std::span<char>> memory);
+  void SideBySide(size_t parts, auto work);
   void RunLoop(const Loop& loop);
   void RunPart(const Loop& loop, size_t part);
 

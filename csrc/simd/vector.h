@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -103,6 +104,14 @@ Quad FoldToQuad(Floats x, Combine combine) {
   __builtin_memcpy(parts, &x, sizeof(x));
   for (size_t i = 1; i < kLanes / 4; ++i) parts[0] = combine(parts[0], parts[i]);
   return parts[0];
+}
+
+// The even lanes of `a` and then of `b`, or with kFirst of 1 the odd ones.
+template <size_t kFirst>
+Floats EveryOther(Floats a, Floats b) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+    return Floats{(2 * kLane < kLanes ? a : b)[(2 * kLane + kFirst) % kLanes]...};
+  }(std::make_index_sequence<kLanes>());
 }
 
 // Calls `visit(V{}, i)` on chunks that tile [0, size), last first, with V as wide as still fits.

@@ -19,6 +19,7 @@ from fastrl.torch_state import torch_threads as torch_threads
 _LEAST_MULTIPLICATIONS_FOR_GPU = 10_000_000
 # In one forward pass over a batch. With less to do, waking a thread costs more than it saves.
 _MULTIPLICATIONS_PER_THREAD = 2_000_000
+_LEAST_MULTIPLICATIONS_FOR_BRANCHES = 250_000  # A plan can give a second thread a whole network.
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +94,10 @@ def learner_threads(config: RunConfig, spec: EnvSpec, busy_env_cores: int) -> in
     free = usable_cores() - (busy_env_cores if config.collect == "async" else 0)
     if spec.keys_of("image"):
         return max(1, free)
-    return max(1, min(multiplications_per_batch(config, spec) // _MULTIPLICATIONS_PER_THREAD, free))
+    multiplications = multiplications_per_batch(config, spec)
+    is_planned = config.compile in ("auto", "native") and not config.sequencing
+    least = 2 if is_planned and multiplications >= _LEAST_MULTIPLICATIONS_FOR_BRANCHES else 1
+    return max(1, min(max(least, multiplications // _MULTIPLICATIONS_PER_THREAD), free))
 
 
 def multiplications_per_batch(config: RunConfig, spec: EnvSpec) -> int:

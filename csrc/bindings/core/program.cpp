@@ -47,7 +47,7 @@ struct BoundProgram {
 };
 
 BoundProgram MakeProgram(std::vector<py::object> arrays, size_t scratch_bytes,
-                         const std::vector<LoopTuple>& loops) {
+                         const std::vector<LoopTuple>& loops, const std::vector<Fork>& forks) {
   std::vector<std::span<char>> memory;
   for (const py::object& array : arrays) {
     const ArrayArg bytes("an array in memory", array);
@@ -55,7 +55,7 @@ BoundProgram MakeProgram(std::vector<py::object> arrays, size_t scratch_bytes,
   }
   std::vector<LoopSpec> specs;
   for (const LoopTuple& loop : loops) specs.push_back(ParseLoop(loop));
-  return {std::make_unique<Program>(memory, scratch_bytes, specs), std::move(arrays)};
+  return {std::make_unique<Program>(memory, scratch_bytes, specs, forks), std::move(arrays)};
 }
 
 // A closure, since calling a method costs a search for its object's type.
@@ -75,7 +75,8 @@ py::cpp_function BindStretch(py::object self, size_t first, size_t end) {
 void DefineProgram(py::module_& module) {
   using namespace py::literals;
   py::class_<BoundProgram>(module, "Program")
-      .def(py::init(&MakeProgram), "memory"_a, "scratch_bytes"_a, "loops"_a)
+      .def(py::init(&MakeProgram), "memory"_a, "scratch_bytes"_a, "loops"_a,
+           "forks"_a = py::tuple())
       .def("__reduce__", RefusePickling)
       .def("stretch", BindStretch);
 }

@@ -1,7 +1,7 @@
 """Gives grouped instructions their memory, and makes the native program that runs them."""
 
-import bisect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,57 +10,15 @@ from torch import Tensor
 
 from fastrl import _core
 from fastrl.engine.capture import Call, CaptureError, Repeat
+from fastrl.engine.native.branches import Group, into_sections
 from fastrl.engine.native.instructions import Instruction
 from fastrl.engine.native.loops import Loop, LoopMaker, Operand, group
 from fastrl.engine.native.lowering import lower
+from fastrl.engine.native.memory import ALIGNMENT, place, place_by_thread
 from fastrl.engine.native.simplify import simplify
 from fastrl.engine.views import Buffer, View, leaves, mapped
 from fastrl.spec import Array
 from fastrl.torch_state import current_generator, lending_generator
-
-ALIGNMENT = 64
-
-
-def place(moments: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """Puts temporaries in one block of memory, in which those that never meet share their bytes.
-
-    From the buffers in use at each moment, it gives where each begins, and the block's size.
-    """
-    last_use = {buffer: time for time, buffers in enumerate(moments) for buffer in buffers}
-    starts: dict[Buffer, int] = {}
-    gaps: list[tuple[int, int]] = []  # The start and the end of each free stretch, in order.
-    total = 0
-    for time, buffers in enumerate(moments):
-        for buffer in buffers:
-            if buffer in starts:
-                continue
-            size = _rounded(buffer.nbytes)
-            fitting = [gap for gap in gaps if gap[1] - gap[0] >= size]
-            last = gaps[-1] if gaps and gaps[-1][1] == total else None
-            if gap := min(fitting, key=lambda gap: gap[1] - gap[0], default=last):
-                gaps.remove(gap)
-            start, end = gap or (total, total)
-            starts[buffer], total = start, max(total, start + size)
-            if start + size < end:
-                bisect.insort(gaps, (start + size, end))
-        for buffer in dict.fromkeys(buffers):
-            if last_use[buffer] == time:
-                _free(gaps, starts[buffer], starts[buffer] + _rounded(buffer.nbytes))
-    return starts, total
-
-
-def _rounded(size: int) -> int:
-    return max(1, -(-size // ALIGNMENT)) * ALIGNMENT
-
-
-def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    at = bisect.bisect(gaps, (start, end))
-    if at < len(gaps) and gaps[at][0] == end:
-        end = gaps.pop(at)[1]
-    if at and gaps[at - 1][1] == start:
-        at -= 1
-        start = gaps.pop(at)[0]
-    gaps.insert(at, (start, end))
 
 
 class Part(NamedTuple):
@@ -92,37 +50,39 @@ class Assembly:
         self, instructions: list[Instruction], threads: int, turns: Turns | None = None
     ) -> None:
         self._threads = threads
-        groups, make_loops = group(instructions), LoopMaker(instructions, threads)
-        loops = [[] if members[0].call else make_loops(members) for members in groups]
-        used = [_buffers_of(*pair) for pair in zip(groups, loops, strict=True)]
-        self._starts, size = place([[b for b in each if b.tensor is None] for each in used])
+        sections = _lay_out(instructions, threads, has_branches=turns is None)
+        steps = [step for section in sections for lane in section for step in lane]
+        self._starts, size = place_by_thread(
+            [[[step.temporaries for step in lane] for lane in section] for section in sections]
+        )
         # Untouched pages cost nothing, and a step that reads memory it never set still repeats.
         block = np.zeros(size + ALIGNMENT, np.uint8)
         self._arena = block[-block.ctypes.data % ALIGNMENT :]
         self.nbytes = size
-        lasting = dict.fromkeys(b for each in used for b in each if b.tensor is not None)
+        lasting = dict.fromkeys(b for step in steps for b in step.buffers if b.tensor is not None)
         self._numbers = {buffer: number for number, buffer in enumerate(lasting, 1)}
         self._scratch_bytes = 0
-        described = [self._describe(loop) for each in loops for loop in each]
+        described = [self._describe(loop) for step in steps for loop in step.loops]
         if turns:
             if any(each.call for each in instructions):
                 raise CaptureError("a scan's step has an operation that only torch can do")
             described = self._in_turns(described, turns)
         arrays = [self._arena, *map(self._bytes_of, lasting)]
-        program = _core.Program(arrays, self._scratch_bytes, described)
+        self.forks = _forks_among(sections)
+        program = _core.Program(arrays, self._scratch_bytes, described, self.forks)
 
         self.parts: list[Part] = []
         self.stages: list[Callable[[], None]] = []
         begun = done = 0
-        for members, own in zip(groups, loops, strict=True):
+        for members, loops in steps:
             if call := members[0].call:
                 self.parts.append(Part(members, self._runner_of(call)))
                 self.stages += [program.stretch(begun, done)] * (begun < done)
                 self.stages.append(self.parts[-1].run)
                 begun = done
             else:
-                self.parts.append(Part(members, program.stretch(done, done + len(own))))
-                done += len(own)
+                self.parts.append(Part(members, program.stretch(done, done + len(loops))))
+                done += len(loops)
         self.stages += [program.stretch(begun, len(described))] * (begun < done)
 
     def _describe(self, loop: Loop) -> Any:
@@ -208,7 +168,42 @@ def _from_runs_generator(call: Call) -> Callable[..., Any]:
     return lending_generator()(call.operation)
 
 
-def _buffers_of(members: list[Instruction], loops: list[Loop]) -> list[Buffer]:
-    if not loops:
-        return [view.buffer for view in members[0].views]
-    return [o.view.buffer for call in loops[0].calls for o in call.operands if not o.is_scratch]
+class _Step(NamedTuple):
+    members: Group
+    loops: list[Loop]  # Empty for a call of torch.
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        if not self.loops:
+            return [view.buffer for view in self.members[0].views]
+        operands = (each for call in self.loops[0].calls for each in call.operands)
+        return [each.view.buffer for each in operands if not each.is_scratch]
+
+    @property
+    def temporaries(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.tensor is None]
+
+
+def _lay_out(
+    instructions: list[Instruction], threads: int, *, has_branches: bool
+) -> list[list[list[_Step]]]:
+    """By section and thread. Only where a section has one lane do threads share each step."""
+    shared, alone = LoopMaker(instructions, threads), LoopMaker(instructions, 1)
+    return [
+        [[_Step(each, [] if each[0].call else make(each)) for each in lane] for lane in section]
+        for section in into_sections(
+            group(instructions), threads if has_branches else 1, shared.parts_of
+        )
+        for make in [shared if len(section) == 1 else alone]
+    ]
+
+
+def _forks_among(sections: list[list[list[_Step]]]) -> list[list[int]]:
+    """Of each section with several lanes: the loop at which each begins, and then their end."""
+    forks, done = [], 0
+    for section in sections:
+        lengths = (sum(len(step.loops) for step in lane) for lane in section)
+        bounds = list(itertools.accumulate(lengths, initial=done))
+        forks += [bounds] * (len(section) > 1)
+        done = bounds[-1]
+    return forks

@@ -1,5 +1,6 @@
 """What a plan is made of: calls of one native kernel, or of torch, on views."""
 
+import math
 from dataclasses import dataclass, field
 
 from fastrl.engine.capture import Call, Repeat
@@ -17,6 +18,8 @@ ELEMENTWISE = {
 CONVOLUTIONS = "convolution", "input_gradient", "filter_gradient"
 SCATTERS = "scatter", "scatter_add"
 ACTIVATIONS = "none", "tanh", "relu", "elu"  # As csrc/dense/product.h numbers them.
+WORK_PER_MOVE = 8  # Of an element from one core's cache to another's.
+_WORK_PER_ADDITION = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +54,21 @@ class Instruction:
     @property
     def calls_torch(self) -> bool:
         return self.call is not None and not isinstance(self.call.operation, Repeat)
+
+    @property
+    def work(self) -> int:
+        """Roughly how many of a matmul's multiplications it takes as long as."""
+        if self.kernel in ELEMENTWISE:
+            return self.out.size * ELEMENTWISE[self.kernel] * _WORK_PER_ADDITION
+        if self.kernel == "matmul":
+            # Moving a matrix takes as long as a few multiplications for each of its values.
+            *batch, rows, columns = self.out.shape
+            return math.prod(batch) * (rows + 8) * (columns + 8) * (self.reads[0].shape[-1] + 8)
+        if self.kernel in CONVOLUTIONS:
+            _, *sizes, stride_down, stride_across = self.settings
+            return math.prod(sizes) // (stride_down * stride_across)
+        moved = self.reads[-1:] if self.kernel in ("gather", *SCATTERS) else self.views
+        return max((view.size for view in moved), default=0) * WORK_PER_MOVE
 
     @property
     def transposes(self) -> bool:

@@ -12,6 +12,7 @@ from fastrl.engine.native.instructions import (
     CONVOLUTIONS,
     ELEMENTWISE,
     SCATTERS,
+    WORK_PER_MOVE,
     Instruction,
 )
 from fastrl.engine.views import Buffer, Dim, View, merged_dims
@@ -19,11 +20,9 @@ from fastrl.engine.views import Buffer, Dim, View, merged_dims
 TILE = 1024  # Elements. A few tiles of floats fit the first-level cache together.
 _SHORTEST_ROW = 8  # A shorter one costs more to begin than to do.
 _PATCH_ROWS, _PATCH_PADDING = 132, 32  # As in csrc/dense/convolution_kernels.h.
-# In multiplications of a matmul. With less, handing work to a thread costs more than it saves.
+# Of `Instruction.work`. With less, handing work to a thread costs more than it saves.
 _LEAST_WORK_PER_THREAD = 200_000
 _LEAST_SHARED_PLAN = 4_000_000  # A shorter plan is over before a sleeping thread would wake.
-_WORK_PER_ELEMENT = 2
-_WORK_PER_MOVE = 8  # Of an element from one core's cache to another's.
 
 
 class Operand(NamedTuple):
@@ -66,7 +65,7 @@ def group(instructions: list[Instruction]) -> list[list[Instruction]]:
         is_tiled = each.kernel in ELEMENTWISE and each.out.size > TILE and not each.transposes
         joins = is_tiled and members and each.out.shape == members[0].out.shape and all(clashes)
         # Going ahead of the group, a long instruction would push the group's inputs out of cache.
-        if members and not joins and (clashes or is_tiled or _work_of(each) > 64 * TILE):
+        if members and not joins and (clashes or is_tiled or each.work > 64 * TILE):
             groups.append(members)
             members, touched = [], {}
         if is_tiled:
@@ -80,7 +79,7 @@ def group(instructions: list[Instruction]) -> list[list[Instruction]]:
 
 class LoopMaker:
     def __init__(self, instructions: list[Instruction], threads: int) -> None:
-        is_long = sum(map(_work_of, instructions)) >= _LEAST_SHARED_PLAN
+        is_long = sum(each.work for each in instructions) >= _LEAST_SHARED_PLAN
         self._threads = threads if is_long else 1
         self._uses = Counter(view.buffer for each in instructions for view in each.views)
 
@@ -92,7 +91,7 @@ class LoopMaker:
             return [self._matmul(first)]
         return [self._convolution(first) if first.kernel in CONVOLUTIONS else self._strided(first)]
 
-    def _parts(self, work: int) -> int:
+    def parts_of(self, work: int) -> int:
         return max(1, min(work // _LEAST_WORK_PER_THREAD, self._threads))
 
     def _elementwise(self, members: list[Instruction]) -> Iterator[Loop]:
@@ -108,8 +107,8 @@ class LoopMaker:
         *outer, rows, columns = _arranged(
             merged_dims(members[0].out.shape, [v.strides for v in stored]), len(stored)
         )
-        work = max(sum(map(_work_of, members)), members[0].out.size * _WORK_PER_MOVE)
-        if len(members) == 1 and self._parts(work) == 1:
+        work = max(sum(each.work for each in members), members[0].out.size * WORK_PER_MOVE)
+        if len(members) == 1 and self.parts_of(work) == 1:
             width, height = columns.size, rows.size
         else:
             width = min(columns.size, TILE // rows.size if rows.size < _SHORTEST_ROW else TILE)
@@ -136,7 +135,7 @@ class LoopMaker:
                 ]
                 counts = [dim.size for dim in turns]
                 share = math.prod(counts) * tile_rows * tile_columns / members[0].out.size
-                yield Loop(counts, self._parts(int(work * share)), calls)
+                yield Loop(counts, self.parts_of(int(work * share)), calls)
 
     def _strided(self, each: Instruction) -> Loop:
         """A reduction, a gather or a scatter, with one more dimension in some of its views."""
@@ -147,7 +146,7 @@ class LoopMaker:
         strides = [view.strides[:rank] for view in (*views, leader)[::-1]]
         dims = [Dim(n, steps[:0:-1]) for n, steps in merged_dims(leader.shape[:rank], strides)]
         turns: list[Dim] = []
-        parts = 1 if each.kernel in (*SCATTERS, "uniform") else self._parts(_work_of(each))
+        parts = 1 if each.kernel in (*SCATTERS, "uniform") else self.parts_of(each.work)
         if parts > 1 and dims and dims[0].size % parts == 0:
             size = dims[0].size // parts
             turns.append(_scaled(dims[0], parts, size))
@@ -169,7 +168,7 @@ class LoopMaker:
     def _matmul(self, each: Instruction) -> Loop:
         *batch, rows, columns = each.out.shape
         turns = merged_dims(batch, [view.strides[:-2] for view in each.views])
-        threads = self._parts(_work_of(each))
+        threads = self.parts_of(each.work)
         parts = threads if math.prod(batch) < threads else 1
         turns.append(Dim(parts, (0,) * len(each.views)))
         operands = []
@@ -186,7 +185,7 @@ class LoopMaker:
         return Loop([dim.size for dim in turns], threads, [call])
 
     def _convolution(self, each: Instruction) -> Loop:
-        threads = self._parts(_work_of(each))
+        threads = self.parts_of(each.work)
         parts = each.out.shape[0] if each.kernel == "filter_gradient" else threads
         *_, channels, _, window_height, window_width, _, _ = each.settings
         size = _PATCH_ROWS * (window_height * window_width * channels + _PATCH_PADDING)
@@ -194,21 +193,6 @@ class LoopMaker:
         operands.append(Operand(View.temporary(torch.float32, [size]), (0, 0, 0), [0], True))
         settings = parts, ACTIVATIONS.index(each.activation), *each.settings
         return Loop([parts], threads, [KernelCall(each.kernel, (1, 1, 1), settings, operands)])
-
-
-def _work_of(each: Instruction) -> int:
-    """Roughly how many of a matmul's multiplications it takes as long as."""
-    if each.kernel in ELEMENTWISE:
-        return each.out.size * ELEMENTWISE[each.kernel] * _WORK_PER_ELEMENT
-    if each.kernel == "matmul":
-        # Moving a matrix takes as long as a few multiplications for each of its values.
-        *batch, rows, columns = each.out.shape
-        return math.prod(batch) * (rows + 8) * (columns + 8) * (each.reads[0].shape[-1] + 8)
-    if each.kernel in CONVOLUTIONS:
-        _, *sizes, stride_down, stride_across = each.settings
-        return math.prod(sizes) // (stride_down * stride_across)
-    moved = each.reads[-1:] if each.kernel in ("gather", *SCATTERS) else each.views
-    return max((view.size for view in moved), default=0) * _WORK_PER_MOVE
 
 
 def _arranged(dims: list[Dim], views: int) -> list[Dim]:

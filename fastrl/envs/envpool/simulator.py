@@ -226,8 +226,7 @@ class PoolSimulator(Simulator):
 
         self.spec = spec
         self._layout = [
-            (key, positions[key], blank.dtype, blank.shape)
-            for key, blank in spec.zeros().items()
+            (key, positions[key], blank.dtype, blank.shape) for key, blank in spec.zeros().items()
         ]
 
     def _find(self, names: Iterable[str]) -> int | None:
@@ -237,6 +236,8 @@ class PoolSimulator(Simulator):
         obs = {}
         for key, position, dtype, shape in self._layout:
             rows = state[position]
-            fits = rows.dtype is dtype and rows.shape[1:] == shape  # Asking is quicker than casting.
+            fits = (
+                rows.dtype is dtype and rows.shape[1:] == shape
+            )  # Asking is quicker than casting.
             obs[key] = rows if fits else rows.astype(dtype, copy=False).reshape(-1, *shape)
         return obs
