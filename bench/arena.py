@@ -53,10 +53,10 @@ def compete(contenders: Mapping[str, Contender], rounds: int, *, tiny: bool) -> 
         for name, contender in contenders.items():
             if contender.is_release and contender.settings.get("compile") != "off":
                 # Fills its cache, since compiling would count towards its peak memory.
-                _Player(contender, contender.threads[0]).close()
+                Player(contender, contender.threads[0]).close()
             trials = []
             for count in contender.threads:
-                trials.append(_Player(contender, count))
+                trials.append(Player(contender, count))
                 stack.callback(trials[-1].close)
             trials.sort(key=lambda player: player.first.seconds / player.first.steps)
             players[name], *slower = trials
@@ -77,14 +77,13 @@ def tiny_settings(workload: str) -> dict[str, Any]:
     return {"steps": 40}
 
 
-class _Player:
+class Player:
     """A contender's process, which has trained once."""
 
     def __init__(self, contender: Contender, threads: int | None) -> None:
         variables = dict(os.environ)
-        if contender.trainer == "fastrl_trainer":
-            variables["GOMP_SPINCOUNT"] = GOMP_SPINCOUNT  # What `fastrl train` sets for itself.
         if contender.is_release:
+            variables["GOMP_SPINCOUNT"] = GOMP_SPINCOUNT  # As its manual advises.
             variables["FASTRL_CACHE_DIR"] = str(release.CACHE)
         python = release.PYTHON if contender.is_release else sys.executable
         self._contender = contender

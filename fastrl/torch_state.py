@@ -126,11 +126,11 @@ def torch_threads(count: int) -> Iterator[None]:
 
     def use(own: int) -> None:
         torch.set_num_threads(own)
-        _in_spare_thread(lambda: torch.set_num_threads(default[0]))
+        in_spare_thread(lambda: torch.set_num_threads(default[0]))
 
     with LOCK:
         before = torch.get_num_threads()
-        _in_spare_thread(lambda: default.append(torch.get_num_threads()))
+        in_spare_thread(lambda: default.append(torch.get_num_threads()))
         use(count)
         if count > 1:
             _end_openmp_threads_at_forks()
@@ -147,15 +147,19 @@ def _end_openmp_threads_at_forks() -> None:
 
     The parent starts them again when it next needs them.
     """
+    if pause := openmp_function("omp_pause_resource_all"):
+        os.register_at_fork(before=lambda: pause(_OMP_PAUSE_SOFT))
+
+
+def openmp_function(name: str) -> Callable[..., Any] | None:
+    """Of the OpenMP that torch uses. None if this is not Linux, or it has no such function."""
     try:
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-        pause = library.omp_pause_resource_all
-    except (OSError, AttributeError):  # Not Linux, or a torch without OpenMP 5.
-        return
-    os.register_at_fork(before=lambda: pause(_OMP_PAUSE_SOFT))
+        return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))[name]
+    except (OSError, AttributeError):
+        return None
 
 
-def _in_spare_thread(work: Callable[[], None]) -> None:
+def in_spare_thread(work: Callable[[], None]) -> None:
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()

@@ -11,9 +11,9 @@ from typing import Any
 from fastrl import _core
 from fastrl.version import __version__
 
-# Torch's idle threads spin for milliseconds by default. Where runs share cores, each then waits
-# for threads that the others keep off them, and all slow down many times over. The environment
-# variable of this name is read when torch is imported.
+# Processes that fastrl starts shorten the spinning of torch's idle threads from the outset, which
+# training/crowding.py can do only once cores are crowded. The environment variable of this name is
+# read when torch is imported.
 GOMP_SPINCOUNT = "10000"
 
 

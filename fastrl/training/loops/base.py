@@ -28,6 +28,7 @@ from fastrl.saved import Saved, SavedKey
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import LOCK, drawing_from, lending_generator, seeded_globally, torch_threads
 from fastrl.training.environments import spec_to_learn
+from fastrl.training.crowding import sparing_crowded_cores
 from fastrl.training.evaluator import Evaluate, EvaluationEnvs, Evaluator, evaluation_envs
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.resources import choose_placement, learner_threads
@@ -65,7 +66,9 @@ class Loop(Generic[LearnerT]):
         self.place = site.place_for(job, spec) if site else choose_placement(job, spec)
         self.compiler = Compiler(config.compile, self.place)
         self._gpus = [self.place.device] if self.place.device.type == "cuda" else []
-        closing.enter_context(torch_threads(learner_threads(config, spec, env_cores)))
+        threads = learner_threads(config, spec, env_cores)
+        closing.enter_context(torch_threads(threads))
+        closing.enter_context(sparing_crowded_cores(threads))
         seed = SeedStream.NETWORKS.seed(config.seed)
         self._networks_generator = torch.Generator().manual_seed(seed)
         closing.enter_context(drawing_from(self._networks_generator))
