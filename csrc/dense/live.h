@@ -60,12 +60,13 @@ Live LiveColumns(Strided matrix, size_t rows, size_t columns, uint8_t* order) {
 }
 
 // Of these rows of a panel, which hold floats or pairs of bfloat16 numbers.
-bool IsFinite(Strided panel, const uint8_t* rows, size_t count, bool bf16) {
+bool IsFinite(Strided panel, const uint8_t* rows, size_t count, bool bf16,
+              size_t vectors = kPanelVectors) {
   // Adding 1 to an exponent of all ones carries into the place of the sign.
   const uint32_t exponents = bf16 ? 0x7f807f80 : 0x7f800000, ones = bf16 ? 0x800080 : 0x800000;
   Bits<Floats> carries{};
   for (size_t i = 0; i < count; ++i) {
-    for (size_t v = 0; v < kPanelVectors; ++v) {
+    for (size_t v = 0; v < vectors; ++v) {
       carries |= (Load<Bits<Floats>>(From(panel, rows[i], v * kLanes).data) & exponents) + ones;
     }
   }

@@ -19,6 +19,8 @@ struct Strip {
   // ReLU and its derivative are cheaper than reading the results again, so tiles apply them.
   bool relu;
   const float* activated;  // Laid out as `out`, or null.
+  // Where each row and each column of `left` lies, in place of its steps. Both or neither is null.
+  const size_t *row_offsets = nullptr, *step_offsets = nullptr;
 };
 
 template <bool kBf16>
@@ -33,7 +35,7 @@ Floats MultiplyAdd(Floats sums, const float* factor, const float* panel) {
 
 // The rows from `first` to `end` of `live_rows`' order. Those of `start` and `out` are contiguous,
 // and kVectors long.
-template <bool kBf16, size_t kVectors, size_t kRows = kTileRows>
+template <bool kBf16, bool kOffsets, size_t kVectors, size_t kRows = kTileRows>
 [[gnu::noinline]] void MultiplyTiles(const Strip& given, size_t first, size_t end, size_t depth) {
   const Strip strip = given;  // The compiler cannot tell that stores leave `given` alone.
   // Two rows alone would wait for their own sums, so eight go as four and four.
@@ -43,13 +45,15 @@ template <bool kBf16, size_t kVectors, size_t kRows = kTileRows>
     Floats sums[kRows][kVectors];
 #pragma GCC unroll 8
     for (size_t r = 0; r < kRows; ++r) {
-      lefts[r] = From(strip.left, rows[r], 0).data;
+      lefts[r] =
+          strip.left.data + (kOffsets ? strip.row_offsets[rows[r]] : rows[r] * strip.left.row_step);
       const float* start = From(strip.start, rows[r], 0).data;
 #pragma GCC unroll 4
       for (size_t v = 0; v < kVectors; ++v) sums[r][v] = Load<Floats>(start + v * kLanes);
     }
     for (size_t i = 0; i < depth; ++i) {
-      const size_t k = strip.live_steps.order[i], column = k * strip.left.column_step;
+      const size_t k = strip.live_steps.order[i];
+      const size_t column = kOffsets ? strip.step_offsets[k] : k * strip.left.column_step;
       const float* const panel = From(strip.panel, k, 0).data;
 #pragma GCC unroll 8
       for (size_t r = 0; r < kRows; ++r) {
@@ -81,15 +85,16 @@ template <bool kBf16, size_t kVectors, size_t kRows = kTileRows>
   }
   if constexpr (kRows > 1) {
     constexpr size_t kFewer = kRows > 4 ? 4 : kRows / 2;
-    if (first < end) MultiplyTiles<kBf16, kVectors, kFewer>(given, first, end, depth);
+    if (first < end) MultiplyTiles<kBf16, kOffsets, kVectors, kFewer>(given, first, end, depth);
   }
 }
 
-template <bool kBf16>
+template <bool kBf16, bool kOffsets>
 void MultiplyWholeVectors(const Strip& strip) {
-  const auto multiply = strip.columns <= kLanes       ? MultiplyTiles<kBf16, 1>
-                        : strip.columns <= 2 * kLanes ? MultiplyTiles<kBf16, 2>
-                                                      : MultiplyTiles<kBf16, kPanelVectors>;
+  const auto multiply = strip.columns <= kLanes ? MultiplyTiles<kBf16, kOffsets, 1>
+                        : strip.columns <= 2 * kLanes
+                            ? MultiplyTiles<kBf16, kOffsets, 2>
+                            : MultiplyTiles<kBf16, kOffsets, kPanelVectors>;
   multiply(strip, 0, strip.live_rows.count, strip.live_steps.count);
   if (strip.live_rows.count < strip.rows) multiply(strip, strip.live_rows.count, strip.rows, 0);
 }
@@ -97,7 +102,10 @@ void MultiplyWholeVectors(const Strip& strip) {
 // Unless its columns are whole vectors that lie side by side, a strip must not ask for `relu`.
 void MultiplyStrip(Strip strip) {
   alignas(64) static constexpr float kZeros[kPanelColumns] = {};
-  const auto multiply = strip.bf16 ? MultiplyWholeVectors<true> : MultiplyWholeVectors<false>;
+  constexpr void (*kKernels[2][2])(const Strip&) = {
+      {MultiplyWholeVectors<false, false>, MultiplyWholeVectors<false, true>},
+      {MultiplyWholeVectors<true, false>, MultiplyWholeVectors<true, true>}};
+  const auto multiply = kKernels[strip.bf16][strip.row_offsets != nullptr];
   if (!strip.start.data) strip.start = {kZeros, 0, 1};
   const size_t columns = strip.columns;
   const bool whole = columns == kLanes || columns == 2 * kLanes || columns == kPanelColumns;

@@ -93,11 +93,13 @@ Kernel FindConvolutionKernel(const Request& request) {
     return request.operands == sizeof...(sizes) && ((double(sizes) <= request.room[n++]) && ...);
   };
   const bool bytes = request.types[1] == Type::kU8;
-  if (IsNamed(request, "convolution")) {
-    if (bytes && has_room(results, images, weights, c.filters, 1, patches)) {
+  const double group = GroupSize(c), image = images / c.batch;
+  if (IsNamed(request, "convolution") && !(c.bf16 && c.channels % 2)) {
+    const double spare = group * image + weights;
+    if (bytes && has_room(results, images, weights, c.filters, 1, spare)) {
       return RunConvolution<true>;
     }
-    if (!bytes && has_room(results, images, weights, c.filters, patches)) {
+    if (!bytes && has_room(results, images, weights, c.filters, spare)) {
       return RunConvolution<false>;
     }
   }
@@ -105,9 +107,9 @@ Kernel FindConvolutionKernel(const Request& request) {
     return RunInputGradient;
   }
   if (IsNamed(request, "filter_gradient")) {
-    const double sums = settings[0] * weights;
-    if (bytes && has_room(sums, images, results, 1, patches)) return RunFilterGradient<true>;
-    if (!bytes && has_room(sums, images, results, patches)) return RunFilterGradient<false>;
+    const double sums = settings[0] * weights, spare = group * (image + results / c.batch);
+    if (bytes && has_room(sums, images, results, 1, spare)) return RunFilterGradient<true>;
+    if (!bytes && has_room(sums, images, results, spare)) return RunFilterGradient<false>;
   }
   return nullptr;
 }

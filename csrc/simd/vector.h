@@ -114,6 +114,14 @@ Floats EveryOther(Floats a, Floats b) {
   }(std::make_index_sequence<kLanes>());
 }
 
+// Calls `visit(Floats{}, i)` on the whole vectors of [0, size), and `visit(0.f, i)` on the rest.
+template <class Visitor>
+[[gnu::always_inline]] inline void ForEachChunk(size_t size, Visitor visit) {
+  size_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) visit(Floats{}, i);
+  for (; i < size; ++i) visit(float{}, i);
+}
+
 // Calls `visit(V{}, i)` on chunks that tile [0, size), last first, with V as wide as still fits.
 template <class Visitor>
 [[gnu::always_inline]] inline void ForEachChunkBackwards(size_t size, Visitor visit) {

@@ -66,7 +66,7 @@ class RandomActions(ExplorationStrategy):
         if self._exponents is not None:
             chance = chance ** self._exponents[context.envs]
         strays = draws < chance
-        if not strays.any():
+        if not np.count_nonzero(strays):
             return action
         return np.where(strays, self._draw(action, context.obs), action)
 

@@ -144,7 +144,7 @@ class TransitionCollector(TransitionSource):
         self.env_steps = envs.steps
         self.envs = envs
         self._actor = actor
-        self._config = config
+        self._config, self._is_sarsa = config, config.learns_next_action
         self._observe, self._refresh = observe, refresh
         self._obs = envs.reset()
         self._action, self._extras = actor.act(np.arange(envs.num_envs), self._obs)
@@ -184,11 +184,7 @@ class TransitionCollector(TransitionSource):
             self._observe(obs, step.valid)
         self._obs = envs.latest_obs
         self._action, self._extras = actor.act(ids, self._obs)
-        next_action = (
-            action_after(step, self._action, actor, envs)
-            if self._config.learns_next_action
-            else None
-        )
+        next_action = action_after(step, self._action, actor, envs) if self._is_sarsa else None
         lap("actor")
         envs.send(actor.in_env_units(self._action))
         lap("env")

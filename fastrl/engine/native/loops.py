@@ -187,12 +187,23 @@ class LoopMaker:
     def _convolution(self, each: Instruction) -> Loop:
         threads = self.parts_of(each.work)
         parts = each.out.shape[0] if each.kernel == "filter_gradient" else threads
-        *_, channels, _, window_height, window_width, _, _ = each.settings
-        size = _PATCH_ROWS * (window_height * window_width * channels + _PATCH_PADDING)
+        size = _spare_floats(each)
         operands = [Operand(view, (0, 0, 0), [0]) for view in each.views]
         operands.append(Operand(View.temporary(torch.float32, [size]), (0, 0, 0), [0], True))
         settings = parts, ACTIVATIONS.index(each.activation), *each.settings
         return Loop([parts], threads, [KernelCall(each.kernel, (1, 1, 1), settings, operands)])
+
+
+def _spare_floats(each: Instruction) -> int:
+    """The working memory that csrc/dense/convolution_kernels.h asks for."""
+    _, batch, height, width, channels, filters, *window, down, across = each.settings
+    window_size = math.prod(window) * channels
+    if each.kernel == "input_gradient":
+        return _PATCH_ROWS * (window_size + _PATCH_PADDING)
+    windows = ((height - window[0]) // down + 1) * ((width - window[1]) // across + 1)
+    group_size = min(batch, 2 * math.ceil(_PATCH_ROWS / windows))
+    more = window_size if each.kernel == "convolution" else group_size * windows
+    return group_size * height * width * channels + more * filters
 
 
 def _arranged(dims: list[Dim], views: int) -> list[Dim]:

@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,7 +111,12 @@ class Plan:
         self._seconds = time.perf_counter() - began
         level = logging.WARNING if os.environ.get("FASTRL_PROFILE") else logging.DEBUG
         if logger.isEnabledFor(level):
-            logger.log(level, "%s", self.report())
+            self._stages = [partial(self._log_report, level), *self._stages]
+
+    def _log_report(self, level: int) -> None:
+        """At the first call. Until then a batch is zeros, which matmuls skip."""
+        self._stages = self._assembly.stages
+        logger.log(level, "%s", self.report())
 
     def touches(self, tensor: Tensor) -> bool:
         return any(each.untyped_storage() is tensor.untyped_storage() for each in self._anchors)

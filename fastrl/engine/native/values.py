@@ -106,6 +106,10 @@ class Value:
     view: View
 
     @property
+    def order(self) -> list[int]:
+        return _order_of(self.view)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self.view.shape
 
@@ -166,7 +170,7 @@ class Value:
     def clone(
         self, dtype: torch.dtype | None = None, order: Sequence[int] | None = None
     ) -> "Value":
-        order = _order_of(self.view) if order is None else order
+        order = self.order if order is None else order
         return self.builder.empty(dtype or self.dtype, self.shape, order).assign(self)
 
     def to(self, dtype: torch.dtype) -> "Value":
@@ -183,7 +187,7 @@ class Value:
     def compare(self, kernel: str, other: Operand) -> "Value":
         """As bools, where `map` gives 0s and 1s of the working dtype."""
         truth = self.map(kernel, other)
-        bools = self.builder.empty(torch.bool, truth.shape, _order_of(truth.view))
+        bools = self.builder.empty(torch.bool, truth.shape, truth.order)
         return self.builder.emit("copy", bools, truth)
 
     def __add__(self, other: Operand) -> "Value":
@@ -237,7 +241,7 @@ class Value:
         self, kernel: str, length: int, step: int, dtype: torch.dtype | None = None, *settings: int
     ) -> "Value":
         """Reduces the run of `length` values, `step` apart, that begins at each element."""
-        out = self.builder.empty(dtype or self.dtype, self.shape, _order_of(self.view))
+        out = self.builder.empty(dtype or self.dtype, self.shape, self.order)
         runs = self.strided((*self.shape, length), (*self.view.strides, step))
         return self.builder.emit(kernel, out, runs, settings=settings)
 

@@ -102,8 +102,17 @@ def _with_height(x: Value) -> Value:
     return x.unsqueeze(2) if x.ndim == 3 else x
 
 
+def _with_zero_channel(x: Value) -> Value:
+    count, channels, *sizes = x.shape
+    wider = x.builder.empty(x.dtype, (count, channels + 1, *sizes), (0, *range(2, x.ndim), 1))
+    wider.assign(0).sliced(1, 0, channels).assign(x)
+    return wider
+
+
 @rule("convolution")
 def _convolution(builder: Builder, images: Value, weight: Value, bias: Any, *options: Any) -> Value:
+    if _is_bf16(images) and images.shape[1] % 2:  # The kernel takes channels in pairs.
+        images, weight = _with_zero_channel(images), _with_zero_channel(weight)
     task = _Convolution(images, weight, *options)
     bias = builder.empty(torch.float32, weight.shape[:1]).assign(0 if bias is None else bias)
     reads = task.padded_images(), task.weight.clone(torch.float32, _FILTERS_LAST), bias

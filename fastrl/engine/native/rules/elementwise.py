@@ -167,7 +167,8 @@ def _lerp(start: Value, end: Value, weight: Operand) -> Value:
 def _threshold_backward(gradient: Value, x: Value, threshold: Number) -> Value:
     if threshold:
         return x.map("le", threshold).map("where", 0, gradient)
-    return gradient.map("relu_backward", x)
+    # After a flatten, a convolution's gradient has its channels first and its result has them last.
+    return (gradient.clone(order=x.order) if x.ndim > 2 else gradient).map("relu_backward", x)
 
 
 @formula("leaky_relu")
