@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastrl.config.base import Activation, Norm
 from fastrl.errors import UsageError
 from fastrl.nets.batch_norm import BatchNorm
-from fastrl.torch_state import PassingGenerator, current_generator
+from fastrl.torch_state import PassingGenerator, current_generator, torch_threads
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 NORMS = {"layer": nn.LayerNorm, "batch": BatchNorm}
@@ -76,6 +76,7 @@ def nature_cnn(example: Tensor) -> nn.Sequential:
     return convolutions.extend([dense(convolutions(example).shape[1], 512), nn.ReLU()])
 
 
+@torch_threads(1)  # On more, the QR decomposition rounds otherwise, and a seed gives another run.
 def init_orthogonal(module: nn.Module, *, gain: float) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:

@@ -5,6 +5,7 @@ from learners import Rig, continuous, discrete, random_obs, spec_of, weights_of
 
 from fastrl.collect.exploration import (
     ActContext,
+    ExploringActor,
     GaussianNoise,
     OrnsteinUhlenbeckNoise,
     ParameterNoise,
@@ -104,3 +105,29 @@ def test_parameter_noise_adapts_to_its_distance_and_leaves_the_policy_alone(rng,
     assert torch.equal(weights_of(policy), before)
     part.reset(np.array([0]))
     assert not np.array_equal(part(action, context(200, obs)), moved)
+
+
+@pytest.mark.parametrize(
+    ("algo", "actions", "settings"),
+    [
+        ("dqn", discrete(5, masked=True), {"epsilon_start": 0.3}),
+        ("td3", continuous(2), {"ou_noise": 0.2}),
+        ("sac", continuous(2), {}),
+    ],
+)
+def test_the_warm_up_skips_the_network_and_changes_no_action(algo, actions, settings):
+    rig = Rig(algo, spec_of(actions), random_steps=5, **settings)
+
+    def play(*, may_skip):
+        rng, steps, passes = np.random.default_rng(0), [], []
+        actor = ExploringActor(rig.policy, rng, rig.config, lambda: len(steps))
+        forward = actor.forward
+        actor.forward = lambda *given: passes.append(len(steps)) or forward(*given)
+        actor._needs_policy_from *= may_skip
+        for _ in range(8):
+            steps.append(actor.act(np.arange(1), random_obs(rig.spec, rng, 1))[0])
+        return np.array(steps), passes
+
+    (skipping, passes), (plain, all_passes) = play(may_skip=True), play(may_skip=False)
+    assert (passes, all_passes) == ([5, 6, 7], list(range(8)))
+    np.testing.assert_array_equal(skipping, plain, strict=True)

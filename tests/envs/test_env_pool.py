@@ -117,6 +117,18 @@ def test_only_a_cheap_pools_own_threads_follow_the_caller_to_its_core(name, foll
     assert Path("/proc/thread-self/comm").read_text() == own_name
 
 
+def test_a_cheap_pools_worker_steps_while_its_allocator_idles():
+    before = {thread.id for thread in psutil.Process().threads()}
+    with make_envs("CartPole-v1", num_envs=64, seed=0) as envs:
+        envs.reset()
+        for _ in range(3000):
+            envs.step(np.zeros((64, 1), np.int64))
+        started = [each for each in psutil.Process().threads() if each.id not in before]
+        *allocators, worker = sorted(started, key=lambda each: each.user_time + each.system_time)
+        assert os.sched_getscheduler(worker.id) == os.SCHED_BATCH
+        assert {os.sched_getscheduler(each.id) for each in allocators} == {os.SCHED_IDLE}
+
+
 @pytest.mark.parametrize("name", ["CliffWalking-v1", "Play2048-v1", "Knapsack-v1", "Pendulum-v1"])
 def test_time_limit_holds_even_where_envpool_ignores_it(name):
     envs = make_envs(name, num_envs=2, seed=0, max_episode_steps=3)

@@ -20,7 +20,7 @@ GUARD = 70
 # Around the widths of vectors and panels, a tile's and a band's height, and a panel's depth.
 SMALL = itertools.product([1, 2, 5, 7, 13, 33], [1, 3, 17], [1, 2, 4, 7, 8, 9, 16, 31, 32, 65])
 SHAPES = [*SMALL, (97, 257, 150), (200, 4, 64), (203, 300, 1), (3, 515, 301), (600, 70, 3)]
-SHAPES += [(9, 1031, 2), (141, 259, 128), (128, 70, 128)]
+SHAPES += [(64, 130, 17), (9, 1031, 2), (141, 259, 128), (128, 70, 128)]
 PRECISIONS = pytest.mark.parametrize("bf16", [False, True])
 
 
@@ -177,6 +177,8 @@ def test_skipping_zeros_hides_no_nan(special, bf16, normal):
         ((1, 96, 1, 1), 1, (1, 1), 1, 0),
         ((2, 5, 7, 7), 291, (2, 2), 3, 1),
         ((4, 3, 50), 6, (5,), 2, 2),
+        ((15, 64, 9, 9), 128, (3, 3), 1, 0),
+        ((3, 300, 4, 4), 16, (2, 2), 1, 0),
     ],
 )
 def test_a_convolution_and_its_gradients_agree_with_torch(
@@ -186,6 +188,8 @@ def test_a_convolution_and_its_gradients_agree_with_torch(
     convolve = partial(getattr(torch, f"conv{len(window)}d"), stride=stride, padding=padding)
     weight = normal(filters, shape[1], *window)
     inputs = normal(*shape), weight / weight[0].numel() ** 0.5, normal(filters)
+    if shape[1] > 5:  # Channels that are skipped: in all images, and in some.
+        inputs[0][:, 2:13] = inputs[0][:-1, 20::3] = 0
     gradient = normal(*convolve(*inputs).shape)
     gradient /= max(gradient[:, 0].numel(), filters) ** 0.5
 
@@ -202,6 +206,25 @@ def test_a_convolution_and_its_gradients_agree_with_torch(
     assert not plan.fallbacks
     for native, exact in zip(plan.result, results(torch.float64), strict=True):
         assert_close(native, exact)
+
+
+@pytest.mark.parametrize("filters", [5, 32])
+def test_skipping_channels_hides_no_nan(filters, normal):
+    images, weight = normal(2, 32, 5, 5), normal(filters, 32, 2, 2)
+    gradient = normal(2, filters, 4, 4)
+    images[:, 7] = 0
+    weight[3, 7, 1, 1] = gradient[1, 4, 2, 2] = torch.nan
+
+    def step():
+        out = torch.conv2d(images, own := weight.detach().requires_grad_())
+        return out.detach(), *torch.autograd.grad(out, own, gradient)
+
+    plan = Plan(step, "step", keep_result=True)
+    plan()
+    out, of_weight = (each.isnan() for each in plan.result)
+    assert out[:, 3].all()
+    assert of_weight[4].all()
+    assert (out.sum(), of_weight.sum()) == (out[:, 3].numel(), of_weight[4].numel())
 
 
 @pytest.mark.parametrize("is_overwritten", [False, True])

@@ -141,13 +141,15 @@ def test_the_report_names_what_torch_does_and_changes_nothing(caplog):
     state = torch.ones(4, 4)
     with caplog.at_level(logging.DEBUG, "fastrl"):
         before = torch.get_rng_state()
-        Plan(lambda: state.add_(state.sort()[0] @ torch.randn(4, 4)), "Sorting")
+        plan = Plan(lambda: state.add_(state.sort()[0] @ torch.randn(4, 4)), "Sorting")
+        plan.report()
+        assert (state == 1).all()
+        assert torch.equal(torch.get_rng_state(), before)
+        plan()
     assert "Sorting: " in caplog.text
     assert "of which 2 call torch" in caplog.text
     assert re.search(r"µs +\d+% +1 x torch  sort", caplog.text)
     assert re.search(r"µs +\d+% +1 x native mm", caplog.text)
-    assert (state == 1).all()
-    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_two_threads_cannot_be_inside_one_plan(compiled):
@@ -243,3 +245,14 @@ def test_writing_a_few_rows_copies_no_others():
         lower(capture(lambda: table.index_put_((at,), rows)).calls, threads=1)
     )
     assert [each.kernel for each in instructions] == ["scatter"]
+
+
+def test_a_profile_is_logged_once_with_the_first_batch(monkeypatch, caplog):
+    monkeypatch.setenv("FASTRL_PROFILE", "1")
+    total = torch.zeros(3)
+    plan = Plan(lambda: total.add_(1), "The sum")
+    assert not caplog.messages
+    plan()
+    plan()
+    assert [message.partition(":")[0] for message in caplog.messages] == ["The sum"]
+    assert total.tolist() == [2, 2, 2]

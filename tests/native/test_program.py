@@ -54,6 +54,46 @@ def test_a_bad_call_is_refused(change, message):
         negate(**change)
 
 
+def two_branches(forks, *, index=0, parts=1):
+    """Each gathers one of four floats into its working memory, and copies it out, twice."""
+    out, given = np.zeros(4, np.float32), np.arange(1, 5, dtype=np.float32)
+    indices = np.array([3, 2, 1, index])
+    loops = []
+    for first in 0, 2:
+        scratch = 3, 0, "float32", (0, 0, 0), [0]
+        source, at = (1, 0, "float32", (0, 0, 1), [0]), (2, first, "int64", (0, 0, 0), [1])
+        gather = "gather", (1, 1, 4), [], [scratch, source, at]
+        copy = "copy", (1, 1, 1), [], [(0, first, "float32", (0, 0, 0), [1]), scratch]
+        loops.append(([2], parts, [gather, copy]))
+    memory = [each.view(np.uint8) for each in (out, given, indices)]
+    return out, Program(memory, 4, loops, forks)
+
+
+@pytest.mark.parametrize("forks", [[[0, 1, 2]], [[0, 0, 1, 1, 2]], [[0, 1, 1], [1, 1, 2]]])
+def test_branches_run_side_by_side_in_their_own_working_memory(forks):
+    out, program = two_branches(forks)
+    run = program.stretch(0, 2)
+    for _ in range(2000):
+        out[:] = 0
+        run()
+        assert out.tolist() == [4, 3, 2, 1]
+    out[:] = 0
+    program.stretch(0, 1)()
+    assert out.tolist() == [4, 3, 0, 0]
+    with pytest.raises(IndexError):
+        two_branches(forks, index=4)[1].stretch(0, 2)()
+
+
+@pytest.mark.parametrize(
+    "forks", [[[]], [[0, 2]], [[0, 2, 1]], [[0, 1, 3]], [[2, 2, 2]], [[0, 1, 2], [1, 1, 2]]]
+)
+def test_a_bad_fork_is_refused(forks):
+    with pytest.raises(ValueError, match="forks"):
+        two_branches(forks)
+    with pytest.raises(ValueError, match="within a fork"):
+        two_branches([[0, 1, 2]], parts=2)
+
+
 def test_bad_memory_and_bad_ranges_are_refused():
     with pytest.raises(TypeError, match="uint8"):
         Program([np.zeros(4, np.float32)], 0, [])

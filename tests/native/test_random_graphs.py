@@ -32,7 +32,7 @@ def assert_agrees_with_eager(seed):
 @pytest.mark.filterwarnings("ignore:.*T.* is deprecated")
 @pytest.mark.usefixtures("each_variant")
 @pytest.mark.parametrize("threads", [1, 3])
-def test_random_graphs_agree_with_eager(threads, shared_eagerly):
+def test_random_graphs_agree_with_eager(threads, shared_eagerly, forked_eagerly):
     first = 2 * GRAPHS * _core.simd_variants().index(_core.simd_variant()) + GRAPHS * (threads > 1)
     with torch_threads(threads):
         for seed in range(first, first + GRAPHS):

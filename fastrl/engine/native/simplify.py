@@ -70,7 +70,7 @@ def _remove_copies(flow: Dataflow) -> None:
             continue
         target, (source,) = copy.out, copy.reads
         if copy.transposes and not all(each.transposes for each in flow.users[target.buffer]):
-            continue  # That spares its readers from doing so again and again, unless they do anyway.
+            continue  # That spares its readers from doing so again and again.
         if source == target or _read_the_source(flow, copy) or _write_to_the_target(flow, copy):
             flow.remove(copy)
 

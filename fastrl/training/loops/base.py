@@ -27,8 +27,8 @@ from fastrl.runs.run import overriding
 from fastrl.saved import Saved, SavedKey
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import LOCK, drawing_from, lending_generator, seeded_globally, torch_threads
-from fastrl.training.environments import spec_to_learn
 from fastrl.training.crowding import sparing_crowded_cores
+from fastrl.training.environments import spec_to_learn
 from fastrl.training.evaluator import Evaluate, EvaluationEnvs, Evaluator, evaluation_envs
 from fastrl.training.normalizers import Normalizers
 from fastrl.training.resources import choose_placement, learner_threads
