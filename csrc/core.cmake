@@ -18,7 +18,7 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/stats/moments.cpp
 )
 
-# A fused multiply-add would round actions otherwise than NumPy does.
+# A fused multiply-add would round actions differently from NumPy.
 set_source_files_properties(csrc/bindings/core/actions.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 find_package(Threads REQUIRED)

@@ -95,8 +95,7 @@ Walk WithinWindow(const Convolution& c, size_t channels) {
   return {0, c.window_height, c.window_width * channels, 0, c.width * channels, 1};
 }
 
-// These three give a run of values as a product reads them, in `spare` unless they lie so already.
-
+// A run of values as floats: where they lie, or converted into `spare`.
 template <class Images>
 const float* AsFloats(Images images, Range run, float* spare) {
   if constexpr (__is_same(Images, Levels)) {
@@ -109,7 +108,7 @@ const float* AsFloats(Images images, Range run, float* spare) {
   }
 }
 
-// Of an even number of values, each with its neighbour.
+// A run of an even number of values as pairs of bfloat16 neighbours, in `spare`.
 template <class Images>
 const float* AsNeighbourPairs(Images images, Range run, float* spare) {
   ForEachChunk(run.size / 2, [&]<class V>(V, size_t i) {
@@ -124,7 +123,8 @@ const float* AsNeighbourPairs(Images images, Range run, float* spare) {
   return spare;
 }
 
-// The first `half` values, each with the one that is `half` further on, or with 0 past the end.
+// A run as bfloat16 pairs in `spare`: each of the first `half` values with the one that is `half`
+// further on, or with 0 past the end.
 template <class Images>
 const float* AsPairedHalves(Images images, Range run, size_t half, float* spare) {
   const size_t paired = run.size - half;

@@ -79,9 +79,11 @@ Program::Program(std::span<const std::span<char>> memory, size_t scratch_bytes,
                 forked <= fork.front() && fork.front() < fork.back() && fork.back() <= loops.size(),
             "forks", "expected 2 to 1024 branches each, in the order of the loops");
     forked = fork.back(), threads = std::max(threads, fork.size() - 1);
-    for (size_t branch = 0, n = fork.front(); n < fork.back(); thread_of[n++] = branch) {
-      while (n == fork[branch + 1]) ++branch;
-      Require(loops[n].parts == 1, "parts", "expected 1 within a fork");
+    for (size_t branch = 0; branch + 1 < fork.size(); ++branch) {
+      for (size_t n = fork[branch]; n < fork[branch + 1]; ++n) {
+        Require(loops[n].parts == 1, "parts", "expected 1 within a fork");
+        thread_of[n] = branch;
+      }
     }
   }
   parts_.resize(threads);
@@ -94,18 +96,11 @@ Program::Program(std::span<const std::span<char>> memory, size_t scratch_bytes,
 }
 
 void Program::Add(const LoopSpec& spec, size_t thread, std::span<const std::span<char>> memory) {
-  Loop loop{calls_.size(),
-            spec.calls.size(),
-            data_.size(),
-            0,
-            1,
-            spec.parts,
-            thread,
-            {},
-            spec.counts,
-            {},
-            {},
-            {}};
+  Loop loop{};
+  loop.first_call = calls_.size(), loop.calls = spec.calls.size();
+  loop.first_operand = data_.size();
+  loop.turns = 1, loop.counts = spec.counts;
+  loop.parts = spec.parts, loop.thread = thread;
   for (const size_t count : spec.counts) loop.turns = Times(loop.turns, count);
   Require(loop.turns > 0, "counts", "one is 0");
   std::vector<const OperandSpec*> operands;

@@ -76,7 +76,7 @@ def nature_cnn(example: Tensor) -> nn.Sequential:
     return convolutions.extend([dense(convolutions(example).shape[1], 512), nn.ReLU()])
 
 
-@torch_threads(1)  # On more, the QR decomposition rounds otherwise, and a seed gives another run.
+@torch_threads(1)  # On more, the QR decomposition rounds differently, and so would the run.
 def init_orthogonal(module: nn.Module, *, gain: float) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:

@@ -52,7 +52,8 @@ class _Watch:
     def _hold_idle_team(self) -> None:
         """A team's threads sleep after its work, until the thread that started it ends."""
         if start_team := openmp_function("GOMP_parallel"):
-            start_team(ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
+            no_work = ctypes.CDLL(None).getpid
+            start_team(no_work, None, len(os.sched_getaffinity(0)) + 1, 0)
         with suppress(OSError):
             while self._share_waited(_SECONDS_TO_CALM_DOWN) > _CALM:
                 pass

@@ -117,16 +117,19 @@ def test_only_a_cheap_pools_own_threads_follow_the_caller_to_its_core(name, foll
     assert Path("/proc/thread-self/comm").read_text() == own_name
 
 
-def test_a_cheap_pools_worker_steps_while_its_allocator_idles():
+@pytest.mark.parametrize("evaluation", [False, True])
+def test_only_the_allocator_of_a_pool_for_training_gives_way(evaluation):
     before = {thread.id for thread in psutil.Process().threads()}
-    with make_envs("CartPole-v1", num_envs=64, seed=0) as envs:
+    with make_envs("CartPole-v1", num_envs=64, seed=0, evaluation=evaluation) as envs:
         envs.reset()
         for _ in range(3000):
             envs.step(np.zeros((64, 1), np.int64))
         started = [each for each in psutil.Process().threads() if each.id not in before]
         *allocators, worker = sorted(started, key=lambda each: each.user_time + each.system_time)
-        assert os.sched_getscheduler(worker.id) == os.SCHED_BATCH
-        assert {os.sched_getscheduler(each.id) for each in allocators} == {os.SCHED_IDLE}
+        usual = os.getpriority(os.PRIO_PROCESS, 0)
+        assert os.getpriority(os.PRIO_PROCESS, worker.id) == usual
+        priorities = {os.getpriority(os.PRIO_PROCESS, each.id) for each in allocators}
+        assert priorities == {usual if evaluation else 19}
 
 
 @pytest.mark.parametrize("name", ["CliffWalking-v1", "Play2048-v1", "Knapsack-v1", "Pendulum-v1"])

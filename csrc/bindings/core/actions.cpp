@@ -1,5 +1,5 @@
-// The way of a batch of actions to the environments. It comes at every step, with cold caches, where
-// each of the several calls that NumPy would need takes as long as a small network.
+// The way of a batch of actions to the environments. It comes at every step, with cold caches,
+// where each of the several calls that NumPy would need takes as long as a small network.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -94,9 +94,11 @@ class ActionConverter {
 
 py::array BindStretch(py::handle actions, py::handle centre, py::handle half_range) {
   const ArrayArg given("actions", actions);
-  if (given.shape().empty()) given.RejectShape("at least one axis");
-  const size_t width = given.shape().back();
-  const double* const centres = ArrayArg("centre", centre).WithSize(width).Read<double>();
+  const size_t width = ArrayArg("centre", centre).size();
+  if (given.shape().empty() || size_t(given.shape().back()) != width) {
+    given.RejectShape("a last axis of " + std::to_string(width));
+  }
+  const double* const centres = ArrayArg("centre", centre).Read<double>();
   const double* const halves = ArrayArg("half_range", half_range).WithSize(width).Read<double>();
   py::array stretched = NewArray(py::dtype::of<double>(), given.shape());
   double* const out = static_cast<double*>(stretched.mutable_data());

@@ -189,12 +189,14 @@ def _lay_out(
 ) -> list[list[list[_Step]]]:
     """By section and thread. Only where a section has one lane do threads share each step."""
     shared, alone = LoopMaker(instructions, threads), LoopMaker(instructions, 1)
+    sections = into_sections(group(instructions), threads if has_branches else 1, shared.parts_of)
+
+    def steps_of(lane: list[Group], make_loops: LoopMaker) -> list[_Step]:
+        return [_Step(each, [] if each[0].call else make_loops(each)) for each in lane]
+
     return [
-        [[_Step(each, [] if each[0].call else make(each)) for each in lane] for lane in section]
-        for section in into_sections(
-            group(instructions), threads if has_branches else 1, shared.parts_of
-        )
-        for make in [shared if len(section) == 1 else alone]
+        [steps_of(lane, shared if len(section) == 1 else alone) for lane in section]
+        for section in sections
     ]
 
 
@@ -204,6 +206,7 @@ def _forks_among(sections: list[list[list[_Step]]]) -> list[list[int]]:
     for section in sections:
         lengths = (sum(len(step.loops) for step in lane) for lane in section)
         bounds = list(itertools.accumulate(lengths, initial=done))
-        forks += [bounds] * (len(section) > 1)
+        if len(section) > 1:
+            forks.append(bounds)
         done = bounds[-1]
     return forks

@@ -51,7 +51,8 @@ class _Scheduler:
                 if self._work[number] < short and not self._awaited_by(number):
                     yield self._take([[number]])
             if self._waiting:
-                lanes = self._balanced(self._shared_out(self._branches()))
+                lanes = self._shared_out(self._branches())
+                self._trim_longest(lanes)
                 yield self._take(lanes if self._pays(lanes) else [[next(iter(self._waiting))]])
 
     def _upcoming(self) -> list[int]:
@@ -65,9 +66,12 @@ class _Scheduler:
         branches: dict[int, list[int]] = {}
         root_of: dict[int, int] = {}
         for number in self._upcoming():
-            root, *others = {root_of.get(each) for each in self._awaited_by(number)} or {number}
-            if root is not None and not others:
-                root_of[number] = root
+            awaited = self._awaited_by(number)
+            if not awaited <= root_of.keys():  # It waits for a group that is in no branch.
+                continue
+            roots = {root_of[each] for each in awaited}
+            if len(roots) <= 1:
+                root = root_of[number] = roots.pop() if roots else number
                 branches.setdefault(root, []).append(number)
         return list(branches.values())
 
@@ -91,13 +95,12 @@ class _Scheduler:
                 cached[self._last_writer[buffer]] += buffer.nbytes // dtype.itemsize
         return cached
 
-    def _balanced(self, lanes: list[list[int]]) -> list[list[int]]:
-        """The longest leaves for later what it would do after the others are done."""
+    def _trim_longest(self, lanes: list[list[int]]) -> None:
+        """It leaves for later each group that it would mostly do after the others are done."""
         *others, longest = sorted(lanes, key=self._work_of)
         excess = self._work_of(longest) - max(map(self._work_of, others), default=0)
-        while longest and 2 * excess > self._work[longest[-1]]:
+        while longest and excess > self._work[longest[-1]] / 2:
             excess -= self._work[longest.pop()]
-        return lanes
 
     def _pays(self, lanes: list[list[int]]) -> bool:
         loads = sorted(map(self._work_of, lanes))

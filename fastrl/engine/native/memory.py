@@ -48,13 +48,15 @@ def place_by_thread(
     moments: dict[int, list[list[Buffer]]] = {}  # By thread.
     for section in sections:
         uses = [(thread, b) for thread, lane in enumerate(section) for each in lane for b in each]
-        # Nothing says when within the section another thread uses it.
+        # Nothing says when another thread gets to a buffer. Listing it first and last keeps it
+        # alive through the whole section.
         throughout = [b for thread, b in uses if home.setdefault(b, thread) != thread]
         for thread in {home[buffer] for _, buffer in uses}:
             lane = section[thread] if thread < len(section) else []
             for each in throughout, *lane, throughout:
                 moments.setdefault(thread, []).append([b for b in each if home[b] == thread])
-    starts, total = {}, 0
+    starts: dict[Buffer, int] = {}
+    total = 0
     for own in moments.values():
         own_starts, size = place(own)
         starts |= {buffer: total + start for buffer, start in own_starts.items()}

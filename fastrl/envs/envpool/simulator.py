@@ -52,7 +52,7 @@ class PoolSimulator(Simulator):
         self._settings = pool_settings(env_id, options, max_episode_steps, history, evaluation)
         self._settings |= self.added_settings
         is_cheap = family_of(env_id) in CHEAP_FAMILIES and not self._steps_apart
-        self._threads = NearbyThreads() if is_cheap else None
+        self._threads = NearbyThreads(lasts=not evaluation) if is_cheap else None
         self._pool = self._open_pool()
         self._ids = np.arange(len(seeds), dtype=np.int32)
         self._has_started = False
@@ -236,8 +236,7 @@ class PoolSimulator(Simulator):
         obs = {}
         for key, position, dtype, shape in self._layout:
             rows = state[position]
-            fits = (
-                rows.dtype is dtype and rows.shape[1:] == shape
-            )  # Asking is quicker than casting.
+            # Asking is quicker than a cast and a reshape that change nothing.
+            fits = rows.dtype is dtype and rows.shape[1:] == shape
             obs[key] = rows if fits else rows.astype(dtype, copy=False).reshape(-1, *shape)
         return obs

@@ -13,13 +13,16 @@ from pathlib import Path
 from fastrl import _core
 
 _OWN_NAME, _THREADS = Path("/proc/thread-self/comm"), Path("/proc/self/task")
+_NICEST = 19
 _numbers = itertools.count()
 
 
 class NearbyThreads:
     """The caller itself is never pinned, so the system stays free to spread runs over the cores."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, lasts: bool) -> None:
+        """A pool that `lasts` is made once for a whole run."""
+        self._lasts = lasts
         self._ids: list[int] = []
         self._core = -1
 
@@ -37,12 +40,14 @@ class NearbyThreads:
         self._ids = [
             int(each.parent.name) for each in _THREADS.glob("*/comm") if _name_in(each) == name
         ]
-        for later, each in enumerate(reversed(self._ids)):
-            # Under either policy, waking it does not interrupt the caller. An allocator then hardly
-            # runs, and a pool that finds no arrays ready makes them sooner than threads can switch.
-            policy = os.SCHED_BATCH if later < workers else os.SCHED_IDLE
+        for each in self._ids:
+            with suppress(OSError):  # Waking them then does not interrupt the caller.
+                os.sched_setscheduler(each, os.SCHED_BATCH, os.sched_param(0))
+        # A pool that finds no arrays ready makes them itself, which is quicker than a switch to its
+        # allocator. But on busy cores, closing then waits for the allocator's rare turn.
+        for allocator in self._ids[:-workers] if self._lasts else ():
             with suppress(OSError):
-                os.sched_setscheduler(each, policy, os.sched_param(0))
+                os.setpriority(os.PRIO_PROCESS, allocator, _NICEST)
 
     def follow(self) -> None:
         """Before the pool is sent a step."""

@@ -13,6 +13,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -203,7 +204,7 @@ class WorkerGroups(Simulator):
         if ends := self._final_infos:
             final = {row: ends.pop(env) for row, env in enumerate(envs.tolist()) if env in ends}
         ids = None if together else envs
-        return self._rows.read(envs)._replace(envs=ids, whole_info=infos, final_info=final)
+        return replace(self._rows.read(envs), envs=ids, whole_info=infos, final_info=final)
 
     def call(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         request = (
