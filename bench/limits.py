@@ -1,6 +1,7 @@
-"""The distance to the hardware: shares of the cores' peak, and speed beside RLtools, all in C++."""
+"""The distance to the hardware: shares of the cores' peak and of a bare env, and RLtools' speed."""
 
 import argparse
+import logging
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -33,6 +34,16 @@ def share_rows(names: list[str], peak: float, rounds: int, tiny: bool) -> Iterat
         yield [f"`{name}`", f"{each / 1e6:,.1f}", f"{rate:.1f}", f"{rate.median / peak:.0%}"]
 
 
+def bare_env_row(name: str, rounds: int, tiny: bool) -> list[str]:
+    settings = tiny_settings(name) if tiny else {}
+    contenders = {
+        "ours": Contender(name, settings=settings, options={"prefix": "gym:"}),
+        "bare": Contender(name, "gymnasium_alone", settings),
+    }
+    ours, bare = (each.rate for each in compete(contenders, rounds, tiny=tiny).values())
+    return [f"`{name}`", f"{ours:,.0f}", f"{bare:,.0f}", f"{ours.median / bare.median:.0%}"]
+
+
 def rltools_row(name: str, rounds: int, tiny: bool) -> list[str]:
     ours = Contender(name, settings=tiny_settings(name) if tiny else {})
     counts = sorted({1, 1 if tiny else usable_cores()})
@@ -49,11 +60,14 @@ def main() -> None:
     arguments = parser.parse_args()
     tiny, rounds = arguments.tiny, 1 if arguments.tiny else arguments.rounds
     print_conditions("torch", "envpool")
+    logging.getLogger("fastrl").setLevel(logging.ERROR)  # Runs that only count learn little.
     spin = programs.build("peak")
     peak = max(spin(usable_cores()) for _ in range(3 * rounds)) / 1e9
     names = ["ppo-small", "dqn"] if tiny else [*NAMES, "ppo-batched"]
     header = ["Updates", "MFLOP each", "GFLOP/s", f"Share of the peak, {peak:.0f}"]
     print_table(header, share_rows(names, peak, rounds, tiny))
+    header = ["Steps/s on Gymnasium", "fastrl", "The env alone", "Share"]
+    print_table(header, [bare_env_row("dqn", rounds, tiny)])
     if not find_spec("rltools"):
         raise SystemExit("RLtools is not installed; `make peers` fetches its source")
     rows = (rltools_row(name, rounds, tiny) for name in ("sac-small", "sac")[: 1 if tiny else 2])

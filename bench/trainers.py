@@ -106,6 +106,25 @@ def envpool_alone(workload: Workload, threads: int, *, batches: int = 1) -> Trai
     return step
 
 
+def gymnasium_alone(workload: Workload, threads: int | None) -> Trainer:
+    """Steps one env with random actions, which are drawn beforehand, and learns nothing."""
+    import gymnasium
+
+    env = gymnasium.make(workload.env)
+    actions = [env.action_space.sample() for _ in range(workload.config.steps)]
+
+    def step() -> Result:
+        env.reset(seed=0)
+        start = time.perf_counter()
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+        return Result(len(actions), 0, time.perf_counter() - start)
+
+    return step
+
+
 def baselines_settings(workload: Workload) -> dict[str, Any]:
     """Keywords that Stable-Baselines3 and SBX share."""
     config = workload.config
