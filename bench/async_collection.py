@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+from arena import Contender, compete
 from measure import alternate, print_conditions, print_table
-from trainers import Workload, envpool_alone, fastrl_trainer, rate_of
 
 import fastrl
 from fastrl.runs.machine import usable_cores
@@ -53,12 +53,14 @@ def uneven_row(sleeps: bool, rounds: int, settings: dict[str, Any]) -> list[str]
     ]
 
 
-def mujoco_rows(rounds: int, settings: dict[str, Any]) -> list[list[str]]:
-    workload = Workload.read("ppo-mujoco").with_settings(**settings)
-    runs = {"EnvPool alone, async": envpool_alone(workload, usable_cores(), batches=2)}
+def mujoco_rows(settings: dict[str, Any], *, tiny: bool) -> list[list[str]]:
+    alone = Contender(
+        "ppo-mujoco", "envpool_alone", settings, {"batches": 2}, threads=[usable_cores()]
+    )
+    runs = {"EnvPool alone, async": alone}
     for mode in MODES:
-        runs[f"PPO, {mode}"] = fastrl_trainer(workload.with_settings(collect=mode), None)
-    rates = alternate({name: partial(rate_of, run) for name, run in runs.items()}, rounds)
+        runs[f"PPO, {mode}"] = Contender("ppo-mujoco", settings=settings | {"collect": mode})
+    rates = {name: each.rate for name, each in compete(runs, 1 if tiny else 7, tiny=tiny).items()}
     ceiling = rates["EnvPool alone, async"].median
     return [[name, f"{rate:,.0f}", f"{rate.median / ceiling:.0%}"] for name, rate in rates.items()]
 
@@ -78,7 +80,7 @@ def main() -> None:
     )
     print_table(
         ["HalfCheetah-v5", "Steps/s", "Of EnvPool alone"],
-        mujoco_rows(1 if tiny else 5, small if tiny else {}),
+        mujoco_rows(small if tiny else {}, tiny=tiny),
     )
 
 

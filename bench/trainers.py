@@ -52,12 +52,6 @@ class Result(NamedTuple):
 Trainer = Callable[[], Result]  # Each call trains for the workload's steps.
 
 
-def rate_of(trainer: Trainer) -> float:
-    """Steps per second."""
-    steps, _, seconds = trainer()
-    return steps / seconds
-
-
 def fastrl_trainer(
     workload: Workload, threads: int | None, *, prefix: str = "", encoder: Any = None
 ) -> Trainer:
