@@ -168,7 +168,7 @@ def over_rollouts(
     """
     inputs, trunk = (critic.inputs, critic.trunks[0]) if critic else (policy.inputs, policy.trunk)
     if policy.place.is_host:  # Few enough for the activations to stay in cache.
-        most_rows = 32 if inputs.image_keys else 512
+        most_rows = 128 if inputs.image_keys else 512
     else:  # Few enough for a CNN's to fit the GPU's memory.
         most_rows = 65_536 if trunk.is_mlp else 256
     return ForwardPass(lambda *inputs: [function(*inputs)], policy, name, most_rows=most_rows)
