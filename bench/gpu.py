@@ -14,7 +14,7 @@ from fastrl.algorithms.common.learner import Setup
 from fastrl.algorithms.sac import SAC
 from fastrl.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from fastrl.config.base import CompileMode
-from fastrl.config.off_policy import SACConfig
+from fastrl.config.continuous import SACConfig
 from fastrl.cuda import find_gpu, missing
 from fastrl.cuda.placement import OnDevice
 from fastrl.engine import Compiler

@@ -10,20 +10,24 @@ from fastrl.algorithms.bc import BC
 from fastrl.algorithms.cql import CQL
 from fastrl.algorithms.dqn import DQN
 from fastrl.algorithms.ppo import PPO
+from fastrl.algorithms.pqn import PQN
 from fastrl.algorithms.reps import REPS
 from fastrl.algorithms.sac import SAC
 from fastrl.algorithms.sac_value import ValueSAC
 from fastrl.algorithms.td3 import TD3
 from fastrl.algorithms.td3bc import TD3BC
+from fastrl.algorithms.tqc import TQC
 from fastrl.algorithms.trpo import TRPO
 from fastrl.algorithms.vpg import VPG
+from fastrl.algorithms.xqc import XQC
 from fastrl.checkpoint.resume import ended_run, restore_newest
 from fastrl.checkpoint.save import Saver, complete_save
 from fastrl.config.base import RunConfig
+from fastrl.config.continuous import SACConfig, TD3Config, XQCConfig
 from fastrl.config.meta import MAMLConfig
-from fastrl.config.off_policy import DQNConfig, SACConfig, TD3Config
+from fastrl.config.off_policy import DQNConfig
 from fastrl.config.offline import BCConfig, CQLConfig, TD3BCConfig
-from fastrl.config.on_policy import A2CConfig, A3CConfig, PPOConfig, RolloutConfig
+from fastrl.config.on_policy import A2CConfig, A3CConfig, PPOConfig, PQNConfig, RolloutConfig
 from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
 from fastrl.config.registry import Algorithm
 from fastrl.config.workers import WorkerSettings
@@ -47,7 +51,7 @@ from fastrl.training.trainer import begin, train_loop
 
 _LEARNERS: dict[type, type] = {
     **{A2CConfig: A2C, PPOConfig: PPO, VPGConfig: VPG, TRPOConfig: TRPO, REPSConfig: REPS},
-    **{DQNConfig: DQN, TD3Config: TD3, SACConfig: SAC},
+    **{DQNConfig: DQN, PQNConfig: PQN, TD3Config: TD3, SACConfig: SAC, XQCConfig: XQC},
     **{BCConfig: BC, CQLConfig: CQL, TD3BCConfig: TD3BC, MAMLConfig: MAML},
 }
 
@@ -59,6 +63,8 @@ def learner_type(algorithm: Algorithm, config: RunConfig) -> type:
         return algorithm.learner
     if isinstance(config, SACConfig) and config.value_network:
         return ValueSAC
+    if isinstance(config, SACConfig) and config.has_quantiles:
+        return TQC
     for base in type(config).__mro__:
         if base in _LEARNERS:
             return _LEARNERS[base]

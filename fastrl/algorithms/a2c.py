@@ -43,7 +43,11 @@ class A2C:
         self.policy = self.network.policy
         self.rollout = DeviceRollout(rollout, place, config.sequencing)
         self.estimator = AdvantageEstimator(
-            config, self.network, self.rollout, use_vtrace=config.collect == "async"
+            config,
+            self.network,
+            self.rollout,
+            lam=config.gae_lambda,
+            use_vtrace=config.collect == "async",
         )
         self.knobs = Knobs(place, value_coef=config.value_coef, entropy_coef=config.entropy_coef)
         self.meter = Meter("policy_loss", "value_loss", "entropy", "grad_norm", place=place)

@@ -32,7 +32,10 @@ class CQL(DQN):
         self._knobs = Knobs(setup.place, cql_alpha=config.cql_alpha)
         super().__init__(config, setup, batch)
 
-    def _loss(self, values: ActionValues, next_value: Tensor) -> Tensor:
+    def _loss(
+        self, values: ActionValues, next_values: ActionValues, next_action: Tensor
+    ) -> tuple[Tensor, Tensor]:
         gap = conservative_gap(values.values, self.batch.action, self.batch.obs.get(MASK_KEY))
         penalty = self._knobs.cql_alpha * (self.batch.weight * gap).mean()
-        return super()._loss(values, next_value) + penalty
+        loss, q = super()._loss(values, next_values, next_action)
+        return loss + penalty, q

@@ -76,7 +76,9 @@ class PPO:
         self.network = ActorCritic(config, setup)
         self.policy = self.network.policy
         self.rollout = DeviceRollout(rollout, place, config.sequencing)
-        self.estimator = AdvantageEstimator(config, self.network, self.rollout)
+        self.estimator = AdvantageEstimator(
+            config, self.network, self.rollout, lam=config.gae_lambda
+        )
         self.knobs = Knobs(
             place,
             clip=config.clip,

@@ -6,7 +6,8 @@
         for each gradient step that is due:
             draw a batch of (s, a, r, s')            training/batch_samplers.py
             draw the noise for the policy's samples  SAC.update
-            descend the three losses below, in turn  SAC._train_critics_and_actor
+            descend the critic loss                  SAC._train_critics
+            descend the other two losses, in turn    SAC._train_actor
             move the target critics by tau           SAC._gradient_step
 
     V(Q, s)          = min Q(s, b) - temperature * log pi(b | s), with b drawn from pi
@@ -27,8 +28,11 @@ from torch import Tensor, nn
 
 from fastrl.algorithms.common.learner import Setup, learning_rates, require_same_shape
 from fastrl.algorithms.common.temporal_difference import TemporalDifference, Transitions
-from fastrl.config.off_policy import SACConfig
+from fastrl.config.continuous import MaxEntropyConfig
+from fastrl.engine import Update
 from fastrl.nets.critic import Critics
+from fastrl.nets.inputs import Tensors
+from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import training_mode
 from fastrl.optim import Knobs, Meter, Optimizer, Target, minimize
 from fastrl.saved import Saved
@@ -51,37 +55,38 @@ class SAC:
         *("optimizers", "meter", "gradient_steps"),
     )
     metric_names: tuple[str, ...] = ("critic_loss", "q", "policy_loss", "entropy", "temperature")
+    entropy_per_action = -1.0  # The target for each dimension, unless one is given.
 
-    def __init__(self, config: SACConfig, setup: Setup, batch: Transitions) -> None:
+    def __init__(self, config: MaxEntropyConfig, setup: Setup, batch: Transitions) -> None:
         self.config = config
         self.batch = batch
         place = setup.place
         self.rng = setup.rng
-        self.policy = policy = setup.make_policy(config, "squashed_gaussian")
-        self.critics = setup.make_critics(policy, config.critics, with_action=True)
-        place.adopt(policy, self.critics, *self._make_more_networks(setup))
+        self.policy, self.critics = self._make_networks(setup)
+        place.adopt(self.policy, self.critics, *self._make_more_networks(setup))
         log_temperature = torch.tensor(math.log(config.temperature))
         self.log_temperature = nn.Parameter(log_temperature.to(place.device))
 
         main, critic = config.main_optimizer, config.optimizers[-1]
-        self.actor_optimizer = Optimizer(policy.parameters(), main, place)
+        self.actor_optimizer = Optimizer(self.policy.parameters(), main, place)
         self.critic_optimizer = Optimizer(self.critics.parameters(), critic, place)
         undecayed = replace(main, weight_decay=0, max_grad_norm=None)
         self.temperature_optimizer = Optimizer([self.log_temperature], undecayed, place)
         self.optimizers = [self.actor_optimizer, self.critic_optimizer, self.temperature_optimizer]
         self.target = self._make_target(setup)
 
-        entropy = config.target_entropy
-        self.knobs = Knobs(
-            place,
-            tau=config.critic_tau or config.tau,
-            target_entropy=-setup.spec.actions.width if entropy is None else entropy,
-        )
+        if (entropy := config.target_entropy) is None:
+            entropy = self.entropy_per_action * setup.spec.actions.width
+        self.knobs = Knobs(place, tau=config.critic_tau or config.tau, target_entropy=entropy)
         self.td = TemporalDifference(config, batch, place)
         self.noise = place.feed(np.zeros((2, *batch.action.shape), np.float32))
         self.meter = Meter(*self.metric_names, place=place)
         self.gradient_steps = 0
-        self._compiled_step = setup.compile(self._gradient_step)
+        self._compiled_step = self._compile(setup)
+
+    def _make_networks(self, setup: Setup) -> tuple[Policy, Critics]:
+        policy = setup.make_policy(self.config, "squashed_gaussian")
+        return policy, setup.make_critics(policy, self.config.critics, with_action=True)
 
     def _make_more_networks(self, setup: Setup) -> list[Critics]:
         return []
@@ -89,42 +94,60 @@ class SAC:
     def _make_target(self, setup: Setup) -> Target[Critics]:
         return Target(self.critics, self.critic_optimizer)
 
-    def _next_value(self, noise: Tensor, temperature: Tensor) -> Tensor:
+    def _compile(self, setup: Setup) -> Update:
+        return setup.compile(self._gradient_step)
+
+    @property
+    def _temperature(self) -> Tensor:
+        return self.log_temperature.detach().exp()
+
+    def _next_action(self) -> tuple[Tensor, Tensor]:
+        """With its log-probability."""
+        return self.policy(self.batch.next_obs).sample(self.noise.tensor[1])
+
+    def _next_value(self) -> Tensor:
         prepared = self.critics.inputs(self.batch.next_obs)
-        action, log_prob = self.policy(self.batch.next_obs).sample(noise)
+        action, log_prob = self._next_action()
         q = self.target.network.min_q(prepared, action)
-        return soft_value(q, log_prob, temperature=temperature)
+        return soft_value(q, log_prob, temperature=self._temperature)
+
+    def _critic_loss(self) -> tuple[Tensor, Tensor]:
+        """With the first critic's Q [B]."""
+        with training_mode(self.critics):
+            estimates = self.critics(self.critics.inputs(self.batch.obs), self.batch.action)
+        with torch.no_grad():
+            next_value = self._next_value()
+        return self.td.loss(estimates, next_value), estimates[0]
+
+    def _q(self, prepared: Tensors, action: Tensor) -> Tensor:
+        """What the policy climbs, [B]."""
+        return self.critics.min_q(prepared, action)
 
     def _gradient_step(self) -> None:
-        metrics, _ = self._train_critics_and_actor()
+        metrics = self._train_critics() | self._train_actor()[0]
         self.target.follow(self.knobs.tau)
         self.meter.add(**metrics)
 
-    def _train_critics_and_actor(self) -> tuple[dict[str, Tensor], Tensor]:
-        """Gives the step's metrics, and the soft values [B] of the batch's observations."""
-        batch, (noise, next_noise) = self.batch, self.noise.tensor
-        temperature = self.log_temperature.detach().exp()
-        prepared = self.critics.inputs(batch.obs)
+    def _train_critics(self) -> dict[str, Tensor]:
+        loss, q = self._critic_loss()
+        minimize(loss, self.critic_optimizer)
+        return {"critic_loss": loss, "q": self.batch.mean(q)}
 
-        with training_mode(self.critics):
-            estimates = self.critics(prepared, batch.action)
-        with torch.no_grad():
-            next_value = self._next_value(next_noise, temperature)
-        critic_loss = self.td.loss(estimates, next_value)
-        minimize(critic_loss, self.critic_optimizer)
-
+    def _train_actor(self) -> tuple[dict[str, Tensor], Tensor]:
+        """Gives its metrics, and the soft values [B] of the batch's observations."""
+        batch, temperature = self.batch, self._temperature
         with training_mode(self.policy):
-            action, log_prob = self.policy(batch.obs).sample(noise)
-        value = soft_value(self.critics.min_q(prepared, action), log_prob, temperature=temperature)
-        losses = {"critic_loss": critic_loss, "policy_loss": -batch.mean(value)}
-        minimize(losses["policy_loss"], self.actor_optimizer)
+            action, log_prob = self.policy(batch.obs).sample(self.noise.tensor[0])
+        q = self._q(self.critics.inputs(batch.obs), action)
+        value = soft_value(q, log_prob, temperature=temperature)
+        metrics = {"policy_loss": -batch.mean(value), "entropy": -batch.mean(log_prob)}
+        minimize(metrics["policy_loss"], self.actor_optimizer)
 
         if self.config.learn_temperature:
             entropy = self.knobs.target_entropy
             loss = temperature_loss(self.log_temperature, log_prob, entropy=entropy)
             minimize(batch.mean(loss), self.temperature_optimizer)
-        means = {"q": batch.mean(estimates[0]), "entropy": -batch.mean(log_prob)}
-        return losses | means | {"temperature": temperature}, value.detach()
+        return metrics | {"temperature": temperature}, value.detach()
 
     def begin_burst(self, env_steps: int) -> None:
         for optimizer in self.optimizers:

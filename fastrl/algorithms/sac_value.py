@@ -34,14 +34,15 @@ class ValueSAC(SAC):
         self.optimizers.append(self.value_optimizer)
         return Target(self.value, self.value_optimizer)
 
-    def _next_value(self, noise: Tensor, temperature: Tensor) -> Tensor:
+    def _next_value(self) -> Tensor:
         return self.target.network.first(self.value.inputs(self.batch.next_obs))
 
     def _gradient_step(self) -> None:
-        metrics, soft_value = self._train_critics_and_actor()
+        of_critics = self._train_critics()
+        of_actor, soft_value = self._train_actor()
         with training_mode(self.value):
             error = self.value.first(self.value.inputs(self.batch.obs)) - soft_value
         loss = self.batch.mean(td_loss(error, self.batch.weight, self.config.critic_loss))
         minimize(loss, self.value_optimizer)
         self.target.follow(self.knobs.tau)
-        self.meter.add(**metrics, value_loss=loss)
+        self.meter.add(**of_critics, **of_actor, value_loss=loss)

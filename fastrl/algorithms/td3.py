@@ -26,7 +26,7 @@ from torch import Tensor
 
 from fastrl.algorithms.common.learner import Setup, learning_rates
 from fastrl.algorithms.common.temporal_difference import TemporalDifference, Transitions
-from fastrl.config.off_policy import TD3Config
+from fastrl.config.continuous import TD3Config
 from fastrl.nets.trunk import training_mode
 from fastrl.optim import Knobs, Meter, Optimizer, Target, minimize
 from fastrl.saved import Saved

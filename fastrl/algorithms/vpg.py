@@ -54,7 +54,7 @@ class Objective:
         bonus = self._entropy_reward if config.entropy_in == "reward" else None
         placed = DeviceRollout(rollout, setup.place)
         self.estimator = AdvantageEstimator(
-            config, network, placed, use_vtrace=use_vtrace, bonus=bonus
+            config, network, placed, use_vtrace=use_vtrace, lam=config.gae_lambda, bonus=bonus
         )
         self.samples = placed.samples
         self._meter = Meter("value_loss", place=setup.place)

@@ -12,6 +12,7 @@ from fastrl.checkpoint.state import State
 from fastrl.checkpoint.tensor_files import DamagedError, read_tensors, write_tensors
 from fastrl.config.base import MAX_CODES, MAX_LAYERS
 from fastrl.config.memory import MAX_MEMORY_SIZE
+from fastrl.config.q_values import MAX_ATOMS
 from fastrl.errors import UsageError, not_named_again
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.encoders import Encoder
@@ -98,6 +99,8 @@ def _require_within_limits(spec: EnvSpec, architecture: Architecture) -> None:
         raise ValueError(f"the limits are {_MAX_INPUTS:,} inputs and {MAX_LAYERS} layers")
     if architecture.memory_size > MAX_MEMORY_SIZE or (architecture.one_hot or 0) > MAX_CODES:
         raise ValueError(f"memory_size goes up to {MAX_MEMORY_SIZE:,}, and one_hot to {MAX_CODES}")
+    if (architecture.atoms or 0) > MAX_ATOMS:
+        raise ValueError(f"atoms go up to {MAX_ATOMS:,}")
 
 
 def open_checkpoint(

@@ -18,6 +18,7 @@ from fastrl.config.base import RunConfig
 from fastrl.config.run_spec import read_config_file
 from fastrl.errors import UsageError
 from fastrl.nets.critic import Critics
+from fastrl.nets.heads import HEADS, Head, QHead
 from fastrl.nets.inputs import Inputs
 from fastrl.optim import Optimizer, Target
 from fastrl.runs.folder import RunFolder
@@ -33,7 +34,9 @@ def take_weights(learner: Learner, config: RunConfig) -> None:
     slots = list(slots_of(learner, with_episodes=False, prefix="loop.learner."))
     own = {tensor.data_ptr() for tensor in learner.policy.state_dict().values()}
     others = [slot for slot in slots if _is_weight(slot) and slot.value.data_ptr() not in own]
+    schedule = {n: x.clone() for n, x in learner.policy.named_buffers() if n == "head.epsilon"}
     stored.load_into(learner.policy)
+    learner.policy.load_state_dict(schedule, strict=False)  # This run explores by its own.
     if lacking := [slot for slot in others if not _fits(slot, stored)]:
         name = lacking[0].name.removeprefix("loop.learner.")
         logger.warning("%s has no %s to match, so only its policy is taken.", stored.path, name)
@@ -77,7 +80,8 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
         path = Path(init_from).expanduser()
         stored = _open(path)
         found = asdict(stored.architecture) | {"actor_keys": tuple(stored.spec.fields)}
-        has_critic = any("critic" in name for name in stored.state.tensors) or found["head"] == "q"
+        has_critic = any("critic" in name for name in stored.state.tensors)
+        has_critic |= issubclass(HEADS.get(stored.architecture.head, Head), QHead)
         if has_critic and (config := RunFolder(path).config).is_file():
             found = {"normalize_reward": False, **read_config_file(config).settings, **found}
     except (UsageError, TypeError, ValueError, OSError, RuntimeError):  # Taking them will say why.
@@ -92,6 +96,11 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
         "normalize_obs",
         "normalize_reward",
         "normalize_value",
+        *(
+            ("min_return", "max_return")
+            if found["atoms"] and not found.get("normalize_reward")
+            else ()
+        ),
     )
     return {name: found[name] for name in names if name in found}
 

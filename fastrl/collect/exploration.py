@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from fastrl.collect.actor import Actor, Extras
-from fastrl.config.off_policy import ContinuousConfig, OffPolicyConfig
+from fastrl.config.continuous import ContinuousConfig
+from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.nets.critic import CriticMemory
 from fastrl.nets.policy import Policy
 from fastrl.saved import SavedKey
@@ -247,7 +248,7 @@ class ExploringActor(Actor):
         """`share` says which of the run's environments it acts in, if not all."""
         super().__init__(policy, rng, critics)
         self._env_steps = env_steps
-        self._samples = policy.head.noise is not None
+        self._samples = policy.takes_noise
         self._strategies = exploration_strategies(config, policy, rng, share)
         # Until then every action is random, and nothing else depends on the policy's.
         self._needs_policy_from = 0 if config.parameter_noise else _warm_up_steps(config)

@@ -210,6 +210,11 @@ class RunConfig:
         """None for a run without memory."""
         return None
 
+    @property
+    def has_cnn_norm(self) -> bool:
+        """Whether each layer of an image's CNN is followed by a LayerNorm."""
+        return False
+
     def _has_skip(self, hidden: tuple[int, ...]) -> bool:
         """Whether `residual` adds anything up in a network of these widths."""
         if self.sequencing and len(hidden) > 1:
@@ -227,7 +232,8 @@ class RunConfig:
             )
         for name in self.unused_memory_settings() if isinstance(self, MemorySettings) else ():
             yield f"{name} has no effect without memory; give --memory gru or lstm."
-        if self.network_setting("norm") != "none" and not any(self.widths.values()):
+        has_layers = any(self.widths.values()) or self.has_cnn_norm
+        if self.network_setting("norm") != "none" and not has_layers:
             yield "norm has no effect without a hidden layer."
         if self.momentum and all(each.kind.startswith("adam") for each in self.optimizers):
             yield "momentum has no effect on Adam; it is for sgd and rmsprop."

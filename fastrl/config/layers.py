@@ -10,22 +10,27 @@ from importlib import resources
 from typing import Any
 
 from fastrl.config.base import MANY_ENVS, OPTION_TABLES, RunConfig
-from fastrl.config.off_policy import OffPolicyConfig
+from fastrl.config.continuous import XQCConfig
+from fastrl.config.off_policy import DQNConfig, OffPolicyConfig
+from fastrl.config.offline import CQLConfig
 from fastrl.config.on_policy import RolloutConfig
-from fastrl.config.registry import find_algorithm, refuse_network_setting
+from fastrl.config.registry import find_algorithm, is_replaced, refuse_network_setting
 from fastrl.config.run_spec import NO_FILE, ConfigFile
 from fastrl.config.settings import NONE, OTHER_NAMES, respelt, settings_of
 from fastrl.errors import UsageError, unknown_name
 
 AUTO, DEFAULT, FOR_MANY_ENVS = "auto", "default", "many_envs"
-FOR_MEMORY = "memory."  # Begins the names of the tables that come first for a run with memory.
+# These begin the names of the tables that come first for a run with memory, or else with atoms.
+FOR_MEMORY, FOR_ATOMS = "memory.", "rainbow."
 # Whoever sets one of these has the env's own rewards in mind, so no preset rescales them.
-IN_REWARD_UNITS = {"reward_scale", "min_return", "max_return", "temperature"}
+_FIXING_THE_SCALE = {"reward_scale", "min_return", "max_return"}
+IN_REWARD_UNITS = {*_FIXING_THE_SCALE, "temperature"}
 
 
 def presets_of(algo: str) -> dict[str, dict[str, Any]]:
     source = resources.files("fastrl.config") / "presets" / f"{algo}.toml"
-    return tomllib.loads(source.read_text("utf-8")) if source.is_file() else {}
+    is_shipped = source.is_file() and not is_replaced(algo)
+    return tomllib.loads(source.read_text("utf-8")) if is_shipped else {}
 
 
 def preset_for(
@@ -67,11 +72,12 @@ class Layers:
         if (asked := self.asked_preset) != AUTO:
             return asked
         usual = preset_for(self.algo, env, family)
-        memory = self.keywords.get("memory", self.file.settings.get("memory"))
-        if str(memory).casefold() not in ("gru", "lstm"):
+        has_memory = str(self._value_of("memory")).casefold() in ("gru", "lstm")
+        if not (has_memory or self._is_on("atoms")):
             return usual
-        fallback = FOR_MEMORY + DEFAULT if usual == DEFAULT else usual
-        own = preset_for(self.algo, env, family, fallback, FOR_MEMORY)
+        prefix = FOR_MEMORY if has_memory else FOR_ATOMS
+        fallback = prefix + DEFAULT if usual == DEFAULT else usual
+        own = preset_for(self.algo, env, family, fallback, prefix)
         return usual if own == NONE else own
 
     def preset_for_batch(self, usual: str, num_envs: int) -> str:
@@ -125,11 +131,31 @@ class Layers:
                 "leaves out"
             ) from None
 
+    def _value_of(self, name: str) -> Any:
+        """As the user gave it, or None."""
+        return self.keywords.get(name, self.file.settings.get(name))
+
+    def _is_on(self, option: str) -> bool:
+        return str(self._value_of(option)).casefold() not in (NONE, "false")
+
+    def _implied(self, table: dict[str, Any]) -> dict[str, Any]:
+        """What noisy layers and atoms call for, in place of what the preset's `table` has."""
+        config = find_algorithm(self.algo).config
+        # A class of the user's may mean something else by these names.
+        is_dqn, implied = config in (DQNConfig, CQLConfig), dict[str, Any]()
+        if is_dqn and self._is_on("noisy"):
+            implied |= {"epsilon_start": 0.0, "epsilon_end": 0.0}
+        if config is XQCConfig or (is_dqn and self._is_on("atoms")):
+            has_scale = any(self._is_on(name) or name in table for name in _FIXING_THE_SCALE)
+            implied["normalize_reward"] = not has_scale
+        return implied
+
     def _shipped(self, preset: str) -> dict[str, Any]:
         table = presets_of(self.algo).get(preset, {})
         if self.given & IN_REWARD_UNITS:
             table.pop("normalize_reward", None)
-        steps = self.keywords.get("steps", self.file.settings.get("steps"))
+        table |= self._implied(table)
+        steps = self._value_of("steps")
         if "learning_starts" in table and steps is not None:
             declared = settings_of(find_algorithm(self.algo).config)
             with suppress(UsageError):  # Which is raised in its turn.

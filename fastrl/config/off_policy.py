@@ -1,4 +1,4 @@
-"""Settings of the algorithms that learn from a replay buffer."""
+"""The settings of all that learn from a replay buffer, and DQN's."""
 
 import os
 from collections.abc import Iterator
@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from fastrl.config.base import MAX_STEPS, Activation, CriticSettings, RunConfig
+from fastrl.config.base import MAX_STEPS, Activation, RunConfig
 from fastrl.config.memory import ReplayMemorySettings, Sequencing
-from fastrl.config.optimizer import OptimizerConfig
-from fastrl.config.settings import setting
+from fastrl.config.q_values import MAX_ATOMS, EpsilonSettings, QHeadSettings, Support
+from fastrl.config.settings import setting, value_unless_redeclared
 from fastrl.config.workers import ReplayWorkerSettings
 from fastrl.errors import UsageError
 
 CriticLoss: TypeAlias = Literal["squared", "huber"]
 
 _FEW_SEQUENCES = 4
+_LEAST_ATOM_GAP = 1e-6  # Relative to their size. Closer ones would be one number in float32.
 
 DATASET_HELP = "Learn from this Minari dataset, recorded run or .npz; steps are then updates."
 
@@ -27,12 +28,21 @@ def anchor_paths(config: RunConfig, *names: str) -> None:
             object.__setattr__(config, name, str(Path(given).absolute()))
 
 
-def _chance(part: str) -> float:
+def episode_chance(part: str) -> float:
     return setting(1.0, f"Chance that an episode uses {part}.", low=0, high=1)
 
 
+def _require_apart(support: Support) -> None:
+    atoms, low, high = support
+    if (high - low) / atoms < _LEAST_ATOM_GAP * max(abs(low), abs(high), 1e-20):
+        raise UsageError(
+            f"{atoms} atoms do not fit between min_return {low:g} and max_return {high:g}; "
+            "give the lowest and the highest discounted return"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
+class OffPolicyConfig(EpsilonSettings, ReplayWorkerSettings, RunConfig):
     dataset: str | None = setting(None, DATASET_HELP)
     prefill: str | None = setting(None, "Put this dataset in the replay before the first step.")
 
@@ -44,12 +54,14 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
     )
     tau: float = setting(0.005, "How far a target moves to its network; 1 copies.", above=0, high=1)
     critic_loss: CriticLoss = setting("squared", "The loss of the TD error.")
-    min_return: float | None = setting(None, "Clip TD targets from below.")
-    max_return: float | None = setting(None, "Clip TD targets from above.")
+    min_return: float | None = setting(None, "Clip TD targets from below; the lowest atom.")
+    max_return: float | None = setting(None, "Clip TD targets from above; the highest atom.")
     reward_clip: float | None = setting(None, "Clip rewards to plus or minus this.", above=0)
     reward_scale: float = setting(1.0, "Multiply rewards by this, after clipping.", above=0)
     normalize_reward: bool = setting(
-        False, "Divide rewards by the running root mean square of those that are not 0."
+        False,
+        "Divide rewards by the running root mean square of those that are not 0, or with atoms, "
+        "by the return's standard deviation.",
     )
 
     buffer_size: int = setting(1_000_000, "Transitions kept for replay.", low=1, high=2**31 - 1)
@@ -66,17 +78,14 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
     random_steps: int | None = setting(
         None, "Steps of random actions at the start; by default learning_starts.", low=0
     )
-    epsilon_start: float = setting(0.0, "Chance of a random action at first.", low=0, high=1)
-    epsilon_end: float = setting(0.0, "Chance of a random action in the end.", low=0, high=1)
-    epsilon_fraction: float = setting(0.1, "Share of the run that epsilon moves in.", low=0, high=1)
     epsilon_spread: float = setting(
         0.0, "Env i of N uses epsilon ** (1 + spread * i / (N - 1)).", low=0
     )
-    epsilon_probability: float = _chance("random actions")
+    epsilon_probability: float = episode_chance("random actions")
     parameter_noise: float = setting(
         0.0, "Perturb the weights so that actions move this far.", low=0, high=1
     )
-    parameter_noise_probability: float = _chance("perturbed weights")
+    parameter_noise_probability: float = episode_chance("perturbed weights")
 
     num_envs: int = 1
     hidden: tuple[int, ...] = (256, 256)
@@ -104,6 +113,8 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
                 "normalize_reward chooses the scale of rewards and values as the run goes; "
                 "leave out reward_scale, min_return and max_return, or give --no-normalize-reward"
             )
+        if support := self.return_support:
+            _require_apart(support)
         if sequencing := self.sequencing:
             self._check_memory(sequencing)
         if self.buffer_size < (least := self.num_envs * self.window):
@@ -144,6 +155,15 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
         """Whether transitions carry the action that followed them."""
         return False
 
+    @property
+    def return_support(self) -> Support | None:
+        """None unless the critic is categorical."""
+        return None
+
+    def _support_within(self, atoms: int, usual_limit: float) -> Support:
+        low = -usual_limit if self.min_return is None else self.min_return
+        return Support(atoms, low, usual_limit if self.max_return is None else self.max_return)
+
     def updates_due(self, env_steps: int) -> int:
         """The total of gradient steps that are due after this many env steps."""
         return max(env_steps - self.learning_starts, 0) // self.train_every * self.gradient_steps
@@ -169,27 +189,29 @@ class OffPolicyConfig(ReplayWorkerSettings, RunConfig):
             )
 
     def epsilon_at(self, env_steps: int) -> float:
-        moved = min(env_steps / max(self.epsilon_fraction * self.steps, 1), 1)
-        return self.epsilon_start + moved * (self.epsilon_end - self.epsilon_start)
+        return self._epsilon_after(env_steps, self.steps)
 
     def beta_at(self, env_steps: int) -> float:
         return self.priority_beta + min(env_steps / self.steps, 1) * (1 - self.priority_beta)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(ReplayMemorySettings, OffPolicyConfig):
-    """Deep Q-learning."""
+class DQNConfig(QHeadSettings, ReplayMemorySettings, OffPolicyConfig):
+    """Deep Q-learning, or with atoms and noisy layers, Rainbow."""
 
     target: Literal["max", "double", "sarsa"] = setting(
         "double", "Which next action is valued: the target's best, the network's, or the one taken."
     )
-    dueling: bool = setting(False, "Learn a state's value apart from its actions' advantages.")
     target_every: int | None = setting(
         1000, "Steps between target updates; none updates it after every gradient step.", low=1
     )
-    candidates: str | None = setting(
-        None, "The observation key that holds each action's features, [actions, features]."
+    atoms: int | None = setting(
+        None,
+        "Learn probabilities of this many returns, from min_return to max_return, or -10 to 10.",
+        low=2,
+        high=MAX_ATOMS,
     )
+    noisy: bool = setting(False, "Explore by learned noise on the weights, in place of epsilon.")
 
     hidden: tuple[int, ...] = (64, 64)
     batch_size: int = 32
@@ -208,6 +230,15 @@ class DQNConfig(ReplayMemorySettings, OffPolicyConfig):
     def sequencing(self) -> Sequencing | None:
         return self.in_replay(1, self.n_step)
 
+    @property
+    def return_support(self) -> Support | None:
+        atoms = value_unless_redeclared(self, DQNConfig, "atoms")
+        return None if atoms is None else self._support_within(atoms, 10.0)
+
+    @property
+    def has_noisy_layers(self) -> bool:
+        return value_unless_redeclared(self, DQNConfig, "noisy")
+
     def cautions(self) -> Iterator[str]:
         yield from super().cautions()
         if self.target_every is None and self.tau == 1:
@@ -217,63 +248,3 @@ class DQNConfig(ReplayMemorySettings, OffPolicyConfig):
                 f"The target moves by tau only every {self.target_every:,} steps. "
                 "For soft updates, also give --target-every none."
             )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ContinuousConfig(ReplayMemorySettings, CriticSettings, OffPolicyConfig):
-    critics: int = setting(2, "Q-networks, of which targets take the lowest.", low=1, high=16)
-    critic_tau: float | None = setting(None, "The critic's own tau.", above=0, high=1)
-    gaussian_noise: float = setting(
-        0.0, "Standard deviation of noise on actions in -1 to 1.", low=0
-    )
-    gaussian_noise_probability: float = _chance("Gaussian noise")
-    ou_noise: float = setting(0.0, "Standard deviation of each Ornstein-Uhlenbeck step.", low=0)
-    ou_theta: float = setting(0.15, "How much of ou_noise decays in each step.", above=0, high=1)
-    ou_noise_probability: float = _chance("Ornstein-Uhlenbeck noise")
-
-    @property
-    def optimizers(self) -> list[OptimizerConfig]:
-        return self.with_critics(self.main_optimizer)
-
-    @property
-    def sequencing(self) -> Sequencing | None:
-        return self.in_replay(1 + self.critics, self.n_step)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TD3Config(ContinuousConfig):
-    """Twin delayed deep deterministic policy gradient."""
-
-    policy_delay: int = setting(2, "Critic updates for each one of the actor and targets.", low=1)
-    target_noise: float = setting(0.2, "Standard deviation of the target-smoothing noise.", low=0)
-    target_noise_clip: float = setting(0.5, "Clip the target-smoothing noise to this size.", low=0)
-
-    lr: float = 1e-3
-    gaussian_noise: float = 0.1
-
-
-@dataclass(frozen=True, kw_only=True)
-class DDPGConfig(TD3Config):
-    """Deep deterministic policy gradient."""
-
-    critics: int = 1
-    policy_delay: int = 1
-    target_noise: float = 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class SACConfig(ContinuousConfig):
-    """Soft actor-critic."""
-
-    temperature: float = setting(1.0, "Weight of the entropy, at first if it is learned.", above=0)
-    learn_temperature: bool = setting(True, "Move the temperature to meet target_entropy.")
-    target_entropy: float | None = setting(
-        None, "The entropy to aim at; by default minus the number of action dimensions."
-    )
-    value_network: bool = setting(
-        False, "Bootstrap from a state-value network, as first published."
-    )
-
-    @property
-    def sequencing(self) -> Sequencing | None:
-        return self.in_replay(1 + self.critics + self.value_network, self.n_step)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fastrl.config.base import MAX_EPISODES, RunConfig
-from fastrl.config.off_policy import DATASET_HELP, DQNConfig, TD3Config, anchor_paths
+from fastrl.config.continuous import TD3Config
+from fastrl.config.off_policy import DATASET_HELP, DQNConfig, anchor_paths
 from fastrl.config.settings import setting
 from fastrl.errors import UsageError
 

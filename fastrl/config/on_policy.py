@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fastrl.config.base import MANY_ENVS, CriticSettings, RunConfig
+from fastrl.config.base import MANY_ENVS, Activation, CriticSettings, Norm, RunConfig
 from fastrl.config.memory import MemorySettings, Sequencing
-from fastrl.config.optimizer import OptimizerConfig, OptimizerKind, Schedule
+from fastrl.config.optimizer import LearningRateSchedule, OptimizerConfig, OptimizerKind, Schedule
+from fastrl.config.q_values import EpsilonSettings, QHeadSettings
 from fastrl.config.settings import setting
 from fastrl.config.workers import WorkerSettings
 from fastrl.errors import UsageError
@@ -38,16 +39,27 @@ class RolloutConfig(WorkerSettings, RunConfig):
         return self.horizon * self.num_envs
 
 
+def _equal_minibatch(config: RolloutConfig, most_rows: int) -> int:
+    total = config.horizon * config.num_envs
+    return math.ceil(total / math.ceil(total / most_rows))
+
+
 @dataclass(frozen=True, kw_only=True)
-class OnPolicyConfig(CriticSettings, RolloutConfig):
+class LambdaReturnConfig(RolloutConfig):
+    """For algorithms that fit values to a rollout's lambda-returns."""
+
+    normalize_reward: bool = setting(False, "Divide rewards by the return's standard deviation.")
+    normalize_value: bool = setting(False, "Let the critic learn standardised returns.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(CriticSettings, LambdaReturnConfig):
     """For algorithms with a state-value network."""
 
     gae_lambda: float = setting(0.95, "GAE's lambda: 1 has the least bias.", low=0, high=1)
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", low=0)
     value_coef: float = setting(0.5, "Weight of the value loss.", low=0)
     normalize_advantage: bool = setting(True, "Standardise advantages in each minibatch.")
-    normalize_reward: bool = setting(False, "Divide rewards by the return's standard deviation.")
-    normalize_value: bool = setting(False, "Let the critic learn standardised returns.")
     shared_trunk: bool = setting(False, "Actor and critic share all but their last layer.")
 
     optimizer_eps: float = 1e-5
@@ -93,8 +105,7 @@ class PPOConfig(RecurrentOnPolicyConfig):
 
     @property
     def rows_per_update(self) -> int:
-        total = self.horizon * self.num_envs
-        return math.ceil(total / math.ceil(total / self.minibatch_size))
+        return _equal_minibatch(self, self.minibatch_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,3 +137,41 @@ class A3CConfig(A2CConfig):
     @property
     def rows_per_update(self) -> int:
         return self.horizon * self.num_envs // self.workers
+
+
+@dataclass(frozen=True, kw_only=True)
+class PQNConfig(QHeadSettings, EpsilonSettings, MemorySettings, LambdaReturnConfig):
+    """Q-learning on rollouts, with no replay and no target network."""
+
+    q_lambda: float = setting(0.95, "How far targets look ahead: 0 is one step.", low=0, high=1)
+    minibatch_size: int = setting(128, "The most samples in one gradient step.", low=1)
+    epochs: int = setting(4, "Passes over each rollout.", low=1, high=10_000)
+
+    num_envs: int = 32
+    horizon: int = 64
+    activation: Activation = "relu"
+    norm: Norm = "layer"
+    lr_schedule: LearningRateSchedule = "linear"
+    max_grad_norm: float | None = 10.0
+    epsilon_start: float = 1.0
+    epsilon_end: float = 0.05
+    epsilon_fraction: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.in_rollouts(self.horizon, 1)  # Checks the length.
+
+    @property
+    def sequencing(self) -> Sequencing | None:
+        return self.in_rollouts(self.horizon, 1)
+
+    @property
+    def rows_per_update(self) -> int:
+        return _equal_minibatch(self, self.minibatch_size)
+
+    @property
+    def has_cnn_norm(self) -> bool:
+        return self.norm == "layer"
+
+    def epsilon_at(self, env_steps: float) -> float:
+        return self._epsilon_after(env_steps, self.steps)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 from fastrl.config.base import CriticSettings, RunConfig
+from fastrl.config.continuous import DDPGConfig, SACConfig, TD3Config, XQCConfig
 from fastrl.config.memory import ReplayMemorySettings
 from fastrl.config.meta import MAMLConfig
-from fastrl.config.off_policy import DDPGConfig, DQNConfig, OffPolicyConfig, SACConfig, TD3Config
+from fastrl.config.off_policy import DQNConfig, OffPolicyConfig
 from fastrl.config.offline import BCConfig, CQLConfig, TD3BCConfig
-from fastrl.config.on_policy import A2CConfig, A3CConfig, PPOConfig, RolloutConfig
+from fastrl.config.on_policy import A2CConfig, A3CConfig, PPOConfig, PQNConfig, RolloutConfig
 from fastrl.config.policy_search import REPSConfig, TRPOConfig, VPGConfig
 from fastrl.config.settings import respelt, settings_of
 from fastrl.errors import UsageError, unknown_name
@@ -46,14 +47,24 @@ class Algorithm:
 
 
 ALGORITHMS: dict[str, Algorithm] = {}
+# A program may have taken one of these names before fastrl did, and then keeps it.
+_YIELDING = {
+    "pqn": Algorithm("pqn", PQNConfig, None, ("discrete",)),
+    "xqc": Algorithm("xqc", XQCConfig, None, ("continuous",)),
+}
 
 
 def register(algorithm: Algorithm) -> None:
-    if algorithm.name in ALGORITHMS:
+    if ALGORITHMS.get(algorithm.name) not in (None, _YIELDING.get(algorithm.name)):
         raise UsageError(f"an algorithm named {algorithm.name!r} is already registered")
     if not issubclass(algorithm.config, RolloutConfig | OffPolicyConfig | BCConfig | MAMLConfig):
         raise UsageError("an algorithm's config must derive from one such as OnPolicyConfig")
     ALGORITHMS[algorithm.name] = algorithm
+
+
+def is_replaced(name: str) -> bool:
+    """Whether a user's algorithm has taken this name over from one of fastrl's."""
+    return name in _YIELDING and ALGORITHMS.get(name) != _YIELDING[name]
 
 
 def refuse_network_setting(algorithm: Algorithm, name: str) -> None:
@@ -76,9 +87,11 @@ register(Algorithm("ppo", PPOConfig, None, _ANY))
 register(Algorithm("a2c", A2CConfig, None, _ANY))
 register(Algorithm("a3c", A3CConfig, None, _ANY))
 register(Algorithm("dqn", DQNConfig, None, ("discrete",)))
+register(_YIELDING["pqn"])
 register(Algorithm("ddpg", DDPGConfig, None, ("continuous",)))
 register(Algorithm("td3", TD3Config, None, ("continuous",)))
 register(Algorithm("sac", SACConfig, None, ("continuous",)))
+register(_YIELDING["xqc"])
 register(Algorithm("vpg", VPGConfig, None, _ANY))
 register(Algorithm("trpo", TRPOConfig, None, _ANY))
 register(Algorithm("reps", REPSConfig, None, _ANY))

@@ -24,6 +24,13 @@ class Architecture:
     one_hot: int | None = None
     memory: MemoryKind = "none"
     memory_size: int = 0
+    cnn_norm: bool = False
+    scale_free: bool = False
+    noisy: bool = False
+    # With atoms, the head gives probabilities to that many returns between the two ends.
+    atoms: int | None = None
+    min_return: float | None = None
+    max_return: float | None = None
 
     def actor(self, env: EnvSpec, encoder: Encoder | None) -> NetworkSpec:
         keys = tuple(key for key in env.fields if key != self.candidates)
@@ -40,4 +47,6 @@ class Architecture:
             residual=self.residual,
             memory=self.memory,
             memory_size=self.memory_size,
+            cnn_norm=self.cnn_norm,
+            scale_free=self.scale_free,
         )

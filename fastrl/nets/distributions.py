@@ -171,3 +171,31 @@ class ActionValues:
 
     def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         return Deterministic(self.best()).sample(noise)
+
+
+class EpsilonGreedy(ActionValues):
+    """With the chance `epsilon`, any legal action is taken. Its noise is uniform."""
+
+    def __init__(self, values: Tensor, mask: Tensor | None, epsilon: Tensor) -> None:
+        super().__init__(values, mask)
+        self._epsilon = epsilon
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        best, columns = self.best(), torch.arange(self.values.shape[1], device=self.values.device)
+        uniform = forbid(torch.zeros_like(self.values), self._mask).softmax(1)
+        probability = torch.lerp((best == columns).float(), uniform, self._epsilon)
+        action = best if noise is None else _draw(probability, noise).unsqueeze(1)
+        return action, select(probability, action).log()
+
+
+class ActionReturns(ActionValues):
+    """For each action, logits [B, A, K] over the returns `atoms` [K]. Its value is their mean."""
+
+    def __init__(self, logits: Tensor, atoms: Tensor, mask: Tensor | None) -> None:
+        super().__init__((logits.softmax(2) * atoms).sum(2), mask)
+        self._logits, self.atoms = logits, atoms
+
+    def log_probs_of(self, action: Tensor) -> Tensor:
+        """[B, 1] -> [B, K]."""
+        index = action.unsqueeze(2).expand(-1, 1, len(self.atoms))
+        return self._logits.gather(1, index).squeeze(1).log_softmax(1)

@@ -19,11 +19,13 @@ Encoder: TypeAlias = nn.Module | Callable[[EnvSpec], nn.Module]
 class StandardEncoder(nn.Module):
     """Joins the vectors, the categories and a Nature CNN's view of each image."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, *, has_norm: bool = False) -> None:
         super().__init__()
         self.image_keys = inputs.image_keys
         example = inputs.example()
-        self.cnns = nn.ModuleList(nature_cnn(example[key]) for key in self.image_keys)
+        self.cnns = nn.ModuleList(
+            nature_cnn(example[key], has_norm=has_norm) for key in self.image_keys
+        )
 
     def forward(self, prepared: Tensors) -> Tensor:
         seen = {

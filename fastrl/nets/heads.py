@@ -9,10 +9,12 @@ from fastrl.errors import UsageError, unknown_name
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.blocks import ACTIVATIONS, dense
 from fastrl.nets.distributions import (
+    ActionReturns,
     ActionValues,
     Categorical,
     Deterministic,
     Distribution,
+    EpsilonGreedy,
     Gaussian,
     Mixed,
     SquashedGaussian,
@@ -138,20 +140,56 @@ class QHead(Head):
         self.sizes = _sizes(spec)
         key = architecture.candidates
         self.scorer = None if key is None else CandidateScorer(width, spec, architecture, key)
-        self.output = dense(self.scorer.width, 1) if self.scorer else dense(width, sum(self.sizes))
-        self.state_value = dense(width, 1) if architecture.dueling else None
+        self.per_action = each = architecture.atoms or 1
+        reads, actions = (self.scorer.width, 1) if self.scorer else (width, sum(self.sizes))
+        self.output = dense(reads, actions * each)
+        self.state_value = dense(width, each) if architecture.dueling else None
 
     def forward(self, features: Tensor, obs: Tensors) -> ActionValues:
-        mask = obs.get(MASK_KEY)
-        values = self.output(self.scorer(features, obs) if self.scorer else features).flatten(1)
-        if self.state_value is not None:
-            values = self.state_value(features) + values - _mean_of_legal(values, mask)
-        return ActionValues(values, mask)
+        return ActionValues(self._scores(features, obs).squeeze(2), obs.get(MASK_KEY))
+
+    def _scores(self, features: Tensor, obs: Tensors) -> Tensor:
+        """[B, A, per_action]."""
+        scores = self.output(self.scorer(features, obs) if self.scorer else features)
+        scores = scores.view(scores.shape[0], -1, self.per_action)
+        if self.state_value is None:
+            return scores
+        value = self.state_value(features).unsqueeze(1)
+        return value + scores - _mean_of_legal(scores, obs.get(MASK_KEY))
+
+
+class EpsilonGreedyHead(QHead):
+    """Epsilon travels with the weights, so whatever runs a stochastic policy can run this one."""
+
+    noise = "uniform"
+    epsilon: Tensor
+
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
+        super().__init__(width, spec, architecture)
+        self.register_buffer("epsilon", torch.zeros(()))
+
+    def forward(self, features: Tensor, obs: Tensors) -> EpsilonGreedy:
+        values = self._scores(features, obs).squeeze(2)
+        return EpsilonGreedy(values, obs.get(MASK_KEY), self.epsilon)
+
+
+class AtomsHead(QHead):
+    atoms: Tensor
+
+    def __init__(self, width: int, spec: EnvSpec, architecture: Architecture) -> None:
+        super().__init__(width, spec, architecture)
+        low, high = architecture.min_return or 0, architecture.max_return or 0
+        self.register_buffer("atoms", torch.linspace(low, high, self.per_action), persistent=False)
+
+    def forward(self, features: Tensor, obs: Tensors) -> ActionReturns:
+        return ActionReturns(self._scores(features, obs), self.atoms, obs.get(MASK_KEY))
 
 
 def _mean_of_legal(values: Tensor, mask: Tensor | None) -> Tensor:
+    """[B, A, K], [B, A] -> [B, 1, K]."""
     if mask is None:
         return values.mean(1, keepdim=True)
+    mask = mask.unsqueeze(2)
     legal = mask.sum(1, keepdim=True).clamp(min=1)
     return torch.where(mask, values, 0.0).sum(1, keepdim=True) / legal
 
@@ -164,4 +202,6 @@ HEADS: dict[str, type[Head]] = {
     "squashed_gaussian": SquashedGaussianHead,
     "deterministic": DeterministicHead,
     "q": QHead,
+    "epsilon_greedy": EpsilonGreedyHead,
+    "atoms": AtomsHead,
 }

@@ -16,6 +16,7 @@ from fastrl.nets.distributions import Distribution
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.heads import HEADS
 from fastrl.nets.inputs import Tensors
+from fastrl.nets.noisy import make_noisy, perturbed
 from fastrl.nets.precision import full_precision
 from fastrl.nets.raw_observations import to_batch, to_state
 from fastrl.nets.recall import HOW_TO_ACT, Recall, Recalled, without_skipped
@@ -40,7 +41,10 @@ class Policy(Placed):
         self.trunk = Trunk(network, self.inputs)
         self.head = HEADS[architecture.head](self.trunk.width, spec, architecture)
         # Finding a submodule or a property shows in the time of a small step.
-        self._noise_kind, self._action_width = self.head.noise, spec.actions.width
+        self._noise_kind, self._noise_width = self.head.noise, spec.actions.width
+        if architecture.noisy:  # Not the memory, whose stored states would hold old noise.
+            self._noise_kind = "normal"
+            self._noise_width = make_noisy([self.trunk.encoder, self.trunk.layers, self.head])
         if architecture.inner_rates:
             count = sum(each.numel() for each in self.parameters() if each.requires_grad)
             self.inner_rates = torch.nn.Parameter(torch.zeros(count))
@@ -71,7 +75,10 @@ class Policy(Placed):
 
     def sample(self, obs: Tensors, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """As `step`, on tensors."""
-        return self(obs).sample(noise)
+        if not self.architecture.noisy:
+            return self(obs).sample(noise)
+        with perturbed(noise):
+            return self(obs).sample(None)
 
     def act(
         self,
@@ -120,12 +127,17 @@ class Policy(Placed):
         action, log_prob = self.sample(tensors, None if noise is None else place.tensor(noise))
         return place.read(action), place.read(log_prob)
 
+    @property
+    def takes_noise(self) -> bool:
+        """For its actions or its weights."""
+        return self._noise_kind is not None
+
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Array | None:
         """What `step` needs in order to sample; None if the policy has no randomness."""
         if self._noise_kind is None:
             return None
         draw = rng.random if self._noise_kind == "uniform" else rng.standard_normal
-        noise = draw((*batch, self._action_width), np.float32)
+        noise = draw((*batch, self._noise_width), np.float32)
         if self._noise_kind == "mixed" and (choices := self.spec.choices):
             noise[..., : choices.width] = rng.random((*batch, choices.width), dtype=np.float32)
         return noise

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastrl.config.base import Activation, Norm
 from fastrl.config.memory import MemoryKind
-from fastrl.nets.blocks import hidden_blocks, init_orthogonal
+from fastrl.nets.blocks import BlockNorm, hidden_blocks, init_orthogonal, plain_batch_norm
 from fastrl.nets.encoders import Encoder, StandardEncoder, UserEncoder
 from fastrl.nets.inputs import Inputs, Tensors
 from fastrl.nets.memory import Memory
@@ -34,10 +34,14 @@ class NetworkSpec:
     one_hot: int | None = None
     memory: MemoryKind = "none"
     memory_size: int = 0
+    cnn_norm: bool = False  # A LayerNorm follows each layer of an image's CNN.
+    # Layers have no bias, and each batch's own statistics normalise them and their first input.
+    scale_free: bool = False
     encoder_role: str = "encoder"  # The setting that gave the encoder, for errors.
 
     def blocks(self, widths: list[int]) -> list[nn.Module]:
-        return hidden_blocks(widths, self.activation, self.norm, residual=self.residual)
+        norm: BlockNorm = "scale_free" if self.scale_free else self.norm
+        return hidden_blocks(widths, self.activation, norm, residual=self.residual)
 
     def make_inputs(self, env: EnvSpec) -> Inputs:
         fields = {key: env.fields[key] for key in self.keys}
@@ -57,7 +61,9 @@ class Trunk(nn.Module):
         super().__init__()
         encoder, hidden, role = network.encoder, network.hidden, network.encoder_role
         self.encoder = (
-            StandardEncoder(inputs) if encoder is None else UserEncoder(inputs, encoder, role)
+            StandardEncoder(inputs, has_norm=network.cnn_norm)
+            if encoder is None
+            else UserEncoder(inputs, encoder, role)
         )
         with nullcontext() if encoder is None else lending_generator():
             width = self.encoder(inputs.example()).shape[1]
@@ -70,6 +76,7 @@ class Trunk(nn.Module):
             self.memory = Memory(network.memory, widths[-1], network.memory_size, memory_index)
             width = network.memory_size
         widths = [width + extra, *hidden[self._early_layers :]]
+        self.input_norm = plain_batch_norm(widths[0]) if network.scale_free else None
         self.layers.extend(network.blocks(widths))
         self.width: int = widths[-1]
         # The early layer's output goes round the cell, if that is as wide.
@@ -83,6 +90,8 @@ class Trunk(nn.Module):
         features = self.encode(prepared)
         if extra is not None:
             features = torch.cat([features, extra], dim=1)
+        if self.input_norm is not None:
+            features = self.input_norm(features.float())
         return _through(list(self.layers)[self._early_layers :], features)
 
     def encode(self, prepared: Tensors) -> Tensor:

@@ -16,8 +16,10 @@ from fastrl.collect.collector import TransitionWriter
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.cuda.placement import OnDevice
 from fastrl.engine import StepWrapper, Update
+from fastrl.nets.normalizer import BatchRewardScaler
 from fastrl.optim import Knobs
 from fastrl.spec import Array, EnvSpec
+from fastrl.training.normalizers import ReturnScaler
 
 
 def blank_batch(spec: EnvSpec, config: OffPolicyConfig) -> Batch:
@@ -38,6 +40,7 @@ class BatchSampler:
     """The buffer and the learner are both on the host."""
 
     wrapper: StepWrapper | None = None  # What the learner's compiled steps must be enclosed in.
+    reward_scaler: BatchRewardScaler | ReturnScaler | None = None
 
     def __init__(self, config: OffPolicyConfig, buffer: ReplayBuffer, batch: Batch) -> None:
         self.buffer = buffer

@@ -8,7 +8,7 @@ import torch
 
 from fastrl.checkpoint.initial_weights import critics_own_inputs
 from fastrl.config.off_policy import OffPolicyConfig
-from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.config.on_policy import LambdaReturnConfig, OnPolicyConfig
 from fastrl.spec import BoxActions, MixedActions
 from fastrl.training.loops.base import AnyLoop
 
@@ -18,6 +18,7 @@ _DIVERGED = 10.0  # Times the largest value that the rewards so far could add up
 _COLLAPSED = 0.02  # Of a uniform choice's entropy, or of the first standard deviation.
 _EARLY = 0.5  # Of the run. Later, a policy is meant to grow certain.
 _LEAST_RETURNS = 3
+_MOST_OUTSIDE = 0.1  # Of the mass of categorical targets.
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,11 @@ class Hints:
         if "episode/return" in metrics:
             self._returns.append(metrics["episode/return"])
             self._largest_return = max(self._largest_return, abs(metrics["episode/return"]))
-        for topic, hint in *self._about_scales(), *self._about_learning(metrics):
+        for topic, hint in (
+            *self._about_scales(),
+            *self._about_learning(metrics),
+            *self._about_atoms(metrics),
+        ):
             if topic not in self._given:
                 self._given.add(topic)
                 logger.warning("Hint: %s", hint)
@@ -71,8 +76,8 @@ class Hints:
             return
         self._largest_reward = max(self._largest_reward, paid.abs().max().item())
         size = paid.square().mean().sqrt().item()
-        if isinstance(config, OnPolicyConfig | OffPolicyConfig) and not config.normalize_reward:
-            copes_with_huge = isinstance(config, OnPolicyConfig) and config.normalize_value
+        if isinstance(config, LambdaReturnConfig | OffPolicyConfig) and not config.normalize_reward:
+            copes_with_huge = isinstance(config, LambdaReturnConfig) and config.normalize_value
             is_dense = paid.numel() > reward.numel() / 10  # A rare bonus may well be large.
             if (size > _HUGE and is_dense and not copes_with_huge) or self._largest_reward < _TINY:
                 is_in_units = isinstance(config, OffPolicyConfig) and (
@@ -110,6 +115,25 @@ class Hints:
                     f"return, {self._returns[-1]:,.4g}, is no better than at first. If that is "
                     "poor, raise --entropy-coef, as to 0.01, or lower --lr."
                 ),
+            )
+
+    def _about_atoms(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        config = self._config
+        if not (isinstance(config, OffPolicyConfig) and (support := config.return_support)):
+            return
+        outside, cut = (
+            metrics.get(f"train/{name}", 0) for name in ("outside_atoms", "cut_targets")
+        )
+        # An untrained critic spreads its mass evenly, so that of the last atom may well fall out.
+        if cut or outside > _MOST_OUTSIDE + 1 / support.atoms:
+            remedy = "Widen --min-return and --max-return, or leave them to --normalize-reward"
+            if config.normalize_reward:
+                remedy = "If train/outside_atoms stays up, give a --min-return and a --max-return"
+            yield (
+                "atoms",
+                f"returns fall outside the atoms, which span {support.low:g} to {support.high:g}, "
+                f"and are cut off there: {100 * outside:.2g}% of the targets' mass by step "
+                f"{self._loop.steps:,}. {remedy}.",
             )
 
     def _has_collapsed(self, config: OnPolicyConfig, metrics: Mapping[str, float]) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastrl.buffers import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 from fastrl.buffers.memory import require_memory
+from fastrl.collect.collector import TransitionWriter
 from fastrl.collect.memory import memory_extras
 from fastrl.collect.synchronous import add_step, shaped_reward
 from fastrl.config.off_policy import OffPolicyConfig
@@ -21,6 +22,7 @@ from fastrl.envs import Envs, Step
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
 from fastrl.nets.action_mapping import ActionMapping
+from fastrl.nets.normalizer import BatchRewardScaler
 from fastrl.spec import GOAL_KEYS, Array, EnvSpec
 from fastrl.training.batch_samplers import (
     BatchSampler,
@@ -28,7 +30,7 @@ from fastrl.training.batch_samplers import (
     PrefetchingSampler,
     blank_batch,
 )
-from fastrl.training.normalizers import Normalizers
+from fastrl.training.normalizers import Normalizers, ReturnScaler
 from fastrl.training.seed_streams import SeedStream
 from fastrl.training.sequence_sampler import SequenceSampler
 
@@ -69,8 +71,13 @@ def make_sampler(
     require_memory(copies * rows * envs.spec.nbytes, f"a batch of {rows:,}")
     make_buffer = partial(_make_buffer, config, envs, goal_reward)
     sampler = _empty_sampler(config, envs.spec, make_buffer, place, needed)
+    reward = sampler.transitions.reward
+    if config.normalize_reward and config.return_support:
+        sampler.writer = sampler.reward_scaler = ReturnScaler(config, sampler.writer, reward, place)
+    elif config.normalize_reward:
+        sampler.reward_scaler = BatchRewardScaler(reward)
     if dataset is not None:
-        fill(sampler.buffer, dataset, config)
+        fill(sampler.writer, dataset, config)
     return sampler
 
 
@@ -193,7 +200,7 @@ def standardize_by(normalizers: Normalizers, dataset: Dataset) -> None:
             normalizers.observe(dataset.observed(steps))
 
 
-def fill(buffer: ReplayBuffer, dataset: Dataset, config: OffPolicyConfig) -> None:
+def fill(buffer: TransitionWriter, dataset: Dataset, config: OffPolicyConfig) -> None:
     """As if env 0 had played all the episodes."""
     action = ActionMapping(dataset.spec.actions).from_env(dataset.action)
     is_last, terminated = dataset.is_last, dataset.terminated

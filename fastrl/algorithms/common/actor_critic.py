@@ -14,7 +14,6 @@ from fastrl.nets.distributions import Density
 from fastrl.nets.heads import GaussianHead, Head, MixedHead
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.policy import Policy
-from fastrl.nets.recall import Recall, Recalled
 from fastrl.nets.trunk import Trunk
 from fastrl.optim import Optimizer
 from fastrl.spec import BoxActions, DiscreteActions, MixedActions
@@ -81,12 +80,6 @@ class ActorCritic(nn.Module):
 
     def value(self, obs: Tensors) -> Tensor:
         return self.critic.first(self.critic.inputs(obs))
-
-    def critic_state_after(self, obs: Tensors, state: Tensor) -> Tensor:
-        """[B, networks, S], once the critic's memory has taken in these observations."""
-        recall = Recall(state)
-        self.value(Recalled(obs, recall))
-        return recall.state_after()
 
     def follow_schedules(self, progress: float) -> None:
         for optimizer in self.optimizers:

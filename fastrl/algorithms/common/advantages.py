@@ -1,19 +1,32 @@
-"""From a rollout to the advantages and value targets that a policy gradient learns from."""
+"""From a rollout to the advantages and value targets that are learned from it."""
 
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from torch import Tensor
 
-from fastrl.algorithms.common.actor_critic import ActorCritic
 from fastrl.algorithms.common.learner import over_rollouts
 from fastrl.algorithms.common.samples import DeviceRollout
-from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.config.on_policy import LambdaReturnConfig
 from fastrl.cuda.placement import Operand, on_host
+from fastrl.nets.critic import Critics
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.normalizer import Normalizer, RewardScaler, TensorNormalizer
-from fastrl.nets.recall import from_state
+from fastrl.nets.policy import Policy
+from fastrl.nets.recall import Recall, Recalled, from_state
 from fastrl.returns import gae, vtrace
 from fastrl.spec import Observations
+
+
+class ValuesStates(Protocol):
+    policy: Policy
+
+    @property
+    def critic(self) -> Critics | None:
+        """None if the values come from the policy's own network."""
+
+    def value(self, obs: Tensors) -> Tensor:
+        """[B]."""
 
 
 def estimate_advantages(
@@ -47,15 +60,16 @@ class AdvantageEstimator:
 
     def __init__(
         self,
-        config: OnPolicyConfig,
-        network: ActorCritic,
+        config: LambdaReturnConfig,
+        network: ValuesStates,
         rollout: DeviceRollout,
         *,
+        lam: float,
         use_vtrace: bool = False,
         bonus: Callable[[Tensors], Tensor] | None = None,
     ) -> None:
         policy = network.policy
-        self._config = config
+        self._config, self._lam = config, lam
         self._rollout = rollout
         self._use_vtrace = use_vtrace
         self._place = place = policy.place
@@ -63,13 +77,16 @@ class AdvantageEstimator:
         def value(obs: Tensors, state: Tensor | None = None) -> Tensor:
             return network.value(from_state(obs, state))
 
+        def state_after(obs: Tensors, state: Tensor) -> Tensor:
+            recall = Recall(state)
+            network.value(Recalled(obs, recall))
+            return recall.state_after()
+
         def log_prob(obs: Tensors, action: Tensor, state: Tensor | None = None) -> Tensor:
             return policy(from_state(obs, state)).log_prob(action)
 
         self._critic = over_rollouts(value, policy, "The critic", network.critic)
-        self._recall = over_rollouts(
-            network.critic_state_after, policy, "Recalling", network.critic
-        )
+        self._recall = over_rollouts(state_after, policy, "Recalling", network.critic)
         self._log_prob = over_rollouts(log_prob, policy, "V-trace")
         self._bonus = bonus and over_rollouts(bonus, policy, "The reward bonus")
         for rows in len(rollout.samples.valid), config.num_envs:
@@ -98,7 +115,7 @@ class AdvantageEstimator:
             after,
             log_ratio=self._log_ratio() if self._use_vtrace else None,
             gamma=config.gamma,
-            lam=config.gae_lambda,
+            lam=self._lam,
         )
         if config.normalize_value:
             self._returns.update(target.reshape(-1, 1), steps["valid"].ravel())

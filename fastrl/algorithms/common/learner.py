@@ -81,6 +81,7 @@ class Setup:
             norm=config.network_setting("norm"),
             residual=config.network_setting("residual"),
             one_hot=config.network_setting("one_hot"),
+            cnn_norm=config.has_cnn_norm,
             **options,
         )
         if architecture.one_hot and not self.spec.integer_keys():

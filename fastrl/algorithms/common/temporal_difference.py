@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastrl.algorithms.common import distributional
 from fastrl.algorithms.common.learner import require_same_shape
 from fastrl.algorithms.common.samples import masked_mean
 from fastrl.config.off_policy import CriticLoss, OffPolicyConfig
 from fastrl.cuda.placement import HOST, Placement
 from fastrl.nets.distributions import total
 from fastrl.nets.inputs import Tensors
-from fastrl.optim import Knobs
+from fastrl.optim import Knobs, Meter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class Transitions:
 def n_step_targets(
     reward: Tensor, discount: Tensor, next_value: Tensor, is_real: Tensor, n_step: int
 ) -> Tensor:
-    """From single steps in sequences, with fewer towards each one's end. [B, L] each -> [B, L]."""
+    """From single steps in sequences, with fewer towards each one's end. [B, L, ...] each."""
     target = reward + discount * next_value
     for _ in range(n_step - 1):
         later = torch.where(is_real[:, 1:], target[:, 1:], next_value[:, :-1])
@@ -76,16 +77,72 @@ class TemporalDifference:
         """The sum of the estimates' mean losses. Also leaves their errors in the batch."""
         batch = self._batch
         require_same_shape(reward=batch.reward, next_value=next_value, estimate=estimates[0])
-        target = self._target(next_value.detach()).clamp(self._knobs.low, self._knobs.high)
+        target = self._clipped(self._returns(next_value.unsqueeze(1)).squeeze(1))
         errors = [estimate - target for estimate in estimates]
-        batch.td_error.copy_(total([error.detach().abs() for error in errors]) / len(errors))
+        self._leave_errors([error.abs() for error in errors])
         return batch.mean(total([td_loss(error, batch.weight, self._kind) for error in errors]))
 
-    def _target(self, next_value: Tensor) -> Tensor:
-        batch = self._batch
-        if batch.is_real is None:
-            return batch.reward + batch.discount * next_value
-        reward, discount, next_value = (
-            each.view_as(batch.is_real) for each in (batch.reward, batch.discount, next_value)
+    def quantile_loss(
+        self, estimates: list[Tensor], next_returns: Tensor, next_probabilities: Tensor
+    ) -> Tensor:
+        """As `loss`, for quantiles [B, Q]. The errors are those of their means."""
+        returns = self._clipped(self._returns(next_returns))
+        target = returns, self._probabilities(next_probabilities)
+        mean = distributional.expectation(*target)
+        self._leave_errors([(estimate.mean(1) - mean).abs() for estimate in estimates])
+        losses = [distributional.quantile_huber_loss(estimate, *target) for estimate in estimates]
+        return self._batch.mean(self._batch.weight * total(losses))
+
+    def _clipped(self, returns: Tensor) -> Tensor:
+        return returns.clamp(self._knobs.low, self._knobs.high)
+
+    def _leave_errors(self, errors: list[Tensor]) -> None:
+        self._batch.td_error.copy_(total([error.detach() for error in errors]) / len(errors))
+
+    def _returns(self, next_returns: Tensor) -> Tensor:
+        """[B, M] -> [B, M]."""
+        return self._backed_up(self._batch.reward, self._batch.discount, next_returns.detach())
+
+    def _probabilities(self, of_next: Tensor) -> Tensor:
+        """Those that belong to `_returns`, which in a sequence come from a later row."""
+        if self._batch.is_real is None:
+            return of_next.detach()
+        nothing = torch.zeros_like(self._batch.reward)
+        return self._backed_up(nothing, nothing + 1, of_next.detach())
+
+    def _backed_up(self, reward: Tensor, discount: Tensor, next_values: Tensor) -> Tensor:
+        if (is_real := self._batch.is_real) is None:
+            return reward.unsqueeze(1) + discount.unsqueeze(1) * next_values
+        reward, discount, next_values, is_real = (
+            each.reshape(*is_real.shape, -1) for each in (reward, discount, next_values, is_real)
         )
-        return n_step_targets(reward, discount, next_value, batch.is_real, self._n_step).flatten()
+        return n_step_targets(reward, discount, next_values, is_real, self._n_step).flatten(0, 1)
+
+
+class CategoricalTD(TemporalDifference):
+    """For critics that give probabilities to `atoms`. It measures what falls outside those."""
+
+    saved = ("meter",)
+
+    def __init__(self, config: OffPolicyConfig, batch: Transitions, place: Placement) -> None:
+        super().__init__(config, batch, place)
+        support = config.return_support
+        assert support
+        self.atoms = torch.linspace(support.low, support.high, support.atoms).to(place.device)
+        self.meter = Meter("outside_atoms", "cut_targets", place=place)
+
+    def categorical_loss(
+        self, log_probs: list[Tensor], next_returns: Tensor, next_probabilities: Tensor
+    ) -> Tensor:
+        """As `loss`, for log-probabilities [B, K]. Losses and errors are KL divergences."""
+        batch = self._batch
+        unprojected = self._returns(next_returns), self._probabilities(next_probabilities)
+        outside = distributional.mass_outside(*unprojected, self.atoms)
+        is_cut = (outside > 0.5).float()
+        self.meter.add(outside_atoms=batch.mean(outside), cut_targets=batch.mean(is_cut))
+
+        target = distributional.project(*unprojected, self.atoms)
+        least = distributional.entropy(target)
+        losses = [distributional.cross_entropy(each, target) - least for each in log_probs]
+        self._leave_errors([loss.abs() for loss in losses])  # Rounding can take one below 0.
+        return batch.mean(batch.weight * total(losses))

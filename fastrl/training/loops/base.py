@@ -12,14 +12,12 @@ from fastrl.algorithms.common.temporal_difference import Transitions
 from fastrl.buffers import ReplayBuffer, RolloutBuffer
 from fastrl.checkpoint.state import require_resumable
 from fastrl.collect.collector import Collector
-from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.cuda.placement import Operand
 from fastrl.datasets.minari_format import require_writable
-from fastrl.engine import Compiler, StepWrapper, Update
+from fastrl.engine import Compiler, Update
 from fastrl.engine.modes import usual_modes
 from fastrl.envs import NO_ENV, Envs, Episode, env_family
 from fastrl.errors import UsageError
-from fastrl.nets.normalizer import BatchRewardScaler
 from fastrl.nets.policy import Policy
 from fastrl.nets.precision import with_precision
 from fastrl.runs.job import Job
@@ -27,6 +25,7 @@ from fastrl.runs.run import overriding
 from fastrl.saved import Saved, SavedKey
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import LOCK, drawing_from, lending_generator, seeded_globally, torch_threads
+from fastrl.training.batch_samplers import BatchSampler
 from fastrl.training.crowding import sparing_crowded_cores
 from fastrl.training.environments import spec_to_learn
 from fastrl.training.evaluator import Evaluate, EvaluationEnvs, Evaluator, evaluation_envs
@@ -77,18 +76,18 @@ class Loop(Generic[LearnerT]):
         self._users_generator = _seed_for_user_code(job, SeedStream.LEARNER, closing)
         self._rng = SeedStream.LEARNER.rng(config.seed)
 
-    def make_learner(self, data: LearnerData, wrapper: StepWrapper | None = None) -> None:
-        """Sets `learner`, over the `data` that this loop refills, and its `normalizers`."""
+    def make_learner(self, data: LearnerData, sampler: BatchSampler | None = None) -> None:
+        """Sets `normalizers`, and `learner` over the `data` that this or `sampler` refills."""
         config, learner_type = self.job.config, self.job.learner_type
         if not hasattr(learner_type, "saved"):  # Or it would resume with new weights.
             raise UsageError(f"{learner_type.__name__} must list what checkpoints hold in `saved`")
         if config.sequencing and not self.job.has_shipped_learner:
             raise UsageError(f"memory needs one of fastrl's learners, not {learner_type.__name__}")
         compiler, precision = self.compiler, (config.precision, self.place.device.type)
-        self._data, scaler = data, None
-        if isinstance(config, OffPolicyConfig) and config.normalize_reward:
-            assert isinstance(data, Transitions)
-            scaler = self.reward_scaler = BatchRewardScaler(data.reward)
+        self._data = data
+        wrapper, scaler = (sampler.wrapper, sampler.reward_scaler) if sampler else (None, None)
+        if scaler:
+            self.reward_scaler = scaler
 
         def compile_step(step: Callable[[], None]) -> Update:
             step = scaler.before(step) if scaler else step

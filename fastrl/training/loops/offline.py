@@ -78,7 +78,7 @@ class OfflineLoop(DatasetLoop):
         whole = replace(config, num_envs=1, collect="sync", buffer_size=rows)
         facts = envs or EnvFacts(f"the dataset {config.dataset}", dataset.spec)
         self._sampler = sampler = make_sampler(whole, facts, job.goal_reward, self.place, dataset)
-        self.make_learner(sampler.transitions, sampler.wrapper)
+        self.make_learner(sampler.transitions, sampler)
         standardize_by(self.normalizers, dataset)
 
     def advance(self) -> None:

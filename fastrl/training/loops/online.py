@@ -127,7 +127,7 @@ class OffPolicyLoop(EnvLoop[OffPolicyLearner, TransitionWriter, None]):
         prefill = None if config.prefill is None else read_dataset(config.prefill, self.spec)
         sampler = make_sampler(config, site.envs, job.goal_reward, self.place, prefill)
         self._sampler, self.buffer = sampler, sampler.buffer
-        self.make_learner(sampler.transitions, sampler.wrapper)
+        self.make_learner(sampler.transitions, sampler)
         if prefill is not None:
             standardize_by(self.normalizers, prefill)
         self.use(site.transitions(config, self.learner, self.normalizers, sampler.buffer))
