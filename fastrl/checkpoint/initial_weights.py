@@ -1,6 +1,7 @@
 """Starts a new learner from what another run has learned."""
 
 import logging
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
@@ -82,8 +83,10 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
         found = asdict(stored.architecture) | {"actor_keys": tuple(stored.spec.fields)}
         has_critic = any("critic" in name for name in stored.state.tensors)
         has_critic |= issubclass(HEADS.get(stored.architecture.head, Head), QHead)
+        settings: Mapping[str, Any] = {}
         if has_critic and (config := RunFolder(path).config).is_file():
-            found = {"normalize_reward": False, **read_config_file(config).settings, **found}
+            settings = read_config_file(config).settings
+            found = {"normalize_reward": False, **settings, **found}
     except (UsageError, TypeError, ValueError, OSError, RuntimeError):  # Taking them will say why.
         return {}
     if not found["memory_size"]:  # Taking the weights will say if this run has memory.
@@ -96,13 +99,10 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
         "normalize_obs",
         "normalize_reward",
         "normalize_value",
-        *(
-            ("min_return", "max_return")
-            if found["atoms"] and not found.get("normalize_reward")
-            else ()
-        ),
     )
-    return {name: found[name] for name in names if name in found}
+    has_atoms = isinstance(settings.get("atoms"), int)
+    support = {name: settings.get(name) for name in ("atoms", "min_return", "max_return")}
+    return {name: found[name] for name in names if name in found} | (support if has_atoms else {})
 
 
 def _open(path: Path) -> Checkpoint:

@@ -147,6 +147,8 @@ class Layers:
             implied |= {"epsilon_start": 0.0, "epsilon_end": 0.0}
         if config is XQCConfig or (is_dqn and self._is_on("atoms")):
             has_scale = any(self._is_on(name) or name in table for name in _FIXING_THE_SCALE)
+            # The range is listed so that the one of `init_from` can take its place.
+            implied |= {name: table.get(name) for name in ("min_return", "max_return")}
             implied["normalize_reward"] = not has_scale
         return implied
 

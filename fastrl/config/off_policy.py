@@ -16,6 +16,7 @@ from fastrl.errors import UsageError
 CriticLoss: TypeAlias = Literal["squared", "huber"]
 
 _FEW_SEQUENCES = 4
+_LARGEST_ATOM = 1e30
 _LEAST_ATOM_GAP = 1e-6  # Relative to their size. Closer ones would be one number in float32.
 
 DATASET_HELP = "Learn from this Minari dataset, recorded run or .npz; steps are then updates."
@@ -32,8 +33,12 @@ def episode_chance(part: str) -> float:
     return setting(1.0, f"Chance that an episode uses {part}.", low=0, high=1)
 
 
-def _require_apart(support: Support) -> None:
+def _require_fit(support: Support) -> None:
     atoms, low, high = support
+    if max(abs(low), abs(high)) > _LARGEST_ATOM:
+        raise UsageError(
+            f"atoms reach up to {_LARGEST_ATOM:g} in size; for larger returns, lower reward_scale"
+        )
     if (high - low) / atoms < _LEAST_ATOM_GAP * max(abs(low), abs(high), 1e-20):
         raise UsageError(
             f"{atoms} atoms do not fit between min_return {low:g} and max_return {high:g}; "
@@ -114,7 +119,7 @@ class OffPolicyConfig(EpsilonSettings, ReplayWorkerSettings, RunConfig):
                 "leave out reward_scale, min_return and max_return, or give --no-normalize-reward"
             )
         if support := self.return_support:
-            _require_apart(support)
+            _require_fit(support)
         if sequencing := self.sequencing:
             self._check_memory(sequencing)
         if self.buffer_size < (least := self.num_envs * self.window):

@@ -80,7 +80,7 @@ def serve(descriptor: int, parent: int, seat: int, runs_at_once: int) -> None:
 def _carry_out(order: bytes, relay: "_Relay") -> Ended:
     try:
         train, job, out, registered = unpickled(order)
-        ALGORITHMS.setdefault(job.run_spec.algorithm.name, job.run_spec.algorithm)
+        ALGORITHMS[job.run_spec.algorithm.name] = job.run_spec.algorithm
         if registered:
             gymnasium.registry[registered.id] = registered
         train(replace(job, callbacks=[*job.callbacks, relay], created=time.perf_counter()), out)

@@ -27,6 +27,8 @@ BASE = {
     "ddpg": OFF_POLICY,
     "td3": OFF_POLICY,
     "sac": OFF_POLICY,
+    "pqn": ON_POLICY | {"epochs": 3, "epsilon_end": 0.5, "lr": 0.1},
+    "xqc": OFF_POLICY,
 }
 
 # setting: (its other value, what must be on for it to matter)
@@ -122,6 +124,18 @@ CHANGES = {
     "learn_temperature": (False, {}),
     "target_entropy": (9, {}),
     "value_network": (True, {}),
+    "q_lambda": (0.5, {}),
+    "atoms": (7, {"atoms": 11}),
+    "noisy": (True, {}),
+    "quantiles": (4, {"quantiles": 3}),
+    "drop_quantiles": (0, {"quantiles": 3}),
+}
+# These have most of their settings in common with the others, through the same code.
+ONLY = {
+    "pqn": {"q_lambda", "minibatch_size", "epochs", "dueling", "lr_schedule", "max_grad_norm"}
+    | {"epsilon_start", "epsilon_end", "epsilon_fraction", "normalize_reward", "normalize_value"},
+    "xqc": {"atoms", "min_return", "critics", "critic_tau", "critic_lr", "residual", "n_step"}
+    | {"temperature", "target_entropy", "replay", "critic_keys", "critic_hidden"},
 }
 TESTED_ELSEWHERE = {"eval_env", "eval_env_option"} | {
     *("env_threads", "env_batch", "critic_encoder", "one_hot"),
@@ -141,7 +155,7 @@ def settings_to_try():
         (algo, name)
         for algo in BASE.keys() - {"ddpg"}
         for name in settings_of(ALGORITHMS[algo].config)
-        if name in CHANGES
+        if name in ONLY.get(algo, CHANGES)
     ]
 
 
@@ -166,7 +180,7 @@ def test_setting_changes_the_weights(train, references, algo, name):
     base = BASE[algo] | {key: value for key, value in needed.items() if key in declared}
 
     def weights(**settings):
-        env = partial(Drift, continuous=algo != "dqn")
+        env = partial(Drift, continuous="continuous" in ALGORITHMS[algo].actions)
         return weights_of(train(algo, env, log_every=1000, **settings).policy)
 
     key = algo, str(base)
@@ -178,6 +192,6 @@ def test_setting_changes_the_weights(train, references, algo, name):
 @pytest.mark.parametrize("algo", BASE)
 def test_the_same_settings_give_the_same_weights(train, algo):
     settings = BASE[algo] | ({"parameter_noise": 0.1, **HER} if "batch_size" in BASE[algo] else {})
-    env = partial(Drift, continuous=algo != "dqn")
+    env = partial(Drift, continuous="continuous" in ALGORITHMS[algo].actions)
     first, second = (weights_of(train(algo, env, **settings).policy) for _ in range(2))
     assert torch.equal(first, second)

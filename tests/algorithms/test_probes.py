@@ -26,7 +26,12 @@ SETTINGS = {
     "ddpg": OFF_POLICY | {"tau": 0.2},
     "td3": OFF_POLICY | {"tau": 0.2},
     "sac": OFF_POLICY | {"tau": 0.2, "temperature": 1e-3, "learn_temperature": False},
+    "pqn": ON_POLICY | {"epochs": 1},
+    "xqc": OFF_POLICY
+    | {"tau": 0.2, "temperature": 1e-3, "learn_temperature": False, "normalize_reward": False},
 }
+RAINBOW = {"atoms": 21, "min_return": -1, "max_return": 3, "noisy": True, "dueling": True}
+PRIORITIZED_N_STEP = {"n_step": 2, "replay": "prioritized"}
 
 
 @torch.no_grad()
@@ -35,9 +40,8 @@ def values_of_each_state(learner):
     if hasattr(learner, "network"):
         return learner.network(obs)[1]
     if hasattr(learner, "critics"):
-        return learner.critics.min_q(
-            learner.policy.inputs(obs), learner.policy(obs).sample(None)[0]
-        )
+        q = getattr(learner, "_q", learner.critics.min_q)
+        return q(learner.policy.inputs(obs), learner.policy(obs).sample(None)[0])
     return learner.policy(obs).values.amax(1)
 
 
@@ -48,10 +52,13 @@ def values_of_each_state(learner):
         *((algo, {}) for algo in SETTINGS),
         ("dqn", {"n_step": 2, "replay": "prioritized", "dueling": True, "target": "sarsa"}),
         ("sac", {"n_step": 3, "value_network": True}),
+        ("dqn", RAINBOW | PRIORITIZED_N_STEP),
+        ("sac", {"quantiles": 5, "drop_quantiles": 1} | PRIORITIZED_N_STEP),
+        ("xqc", PRIORITIZED_N_STEP),
     ],
 )
 def test_critics_find_the_true_values(train, algo, more, time_limit, values):
-    env = partial(Chain, continuous=algo in ("ddpg", "td3", "sac"), time_limit=time_limit)
+    env = partial(Chain, continuous=algo in ("ddpg", "td3", "sac", "xqc"), time_limit=time_limit)
     learner = learner_of(train, algo, env, gamma=0.5, **SETTINGS[algo] | more)
     assert_allclose(values_of_each_state(learner), values, atol=0.05)
 
@@ -83,6 +90,8 @@ def test_dqn_learns_clipped_and_scaled_rewards(train):
         ("ddpg", "category", "box"),
         ("td3", "vector", "box"),
         ("sac", "dict", "box"),
+        ("xqc", "dict", "box"),
+        ("pqn", "image", "discrete"),
     ],
 )
 def test_policies_find_the_best_action_in_every_kind_of_space(train, algo, observation, action):
@@ -91,6 +100,8 @@ def test_policies_find_the_best_action_in_every_kind_of_space(train, algo, obser
         settings |= {"lr": 3e-4, "steps": 400}
     elif observation == "planes":
         settings |= {"lr": 1e-3, "steps": 800, "batch_size": 16, "learning_starts": 100}
+    elif algo == "xqc":  # Weights of unit norm take longer to make a critic sharp.
+        settings |= {"lr": 0.005, "steps": 12_000, "temperature": 0.03, "compile": "native"}
     elif action == "box":
         settings |= {"lr": 0.005, "steps": 2 * settings["steps"]}
     policy = train(algo, partial(Match, observation, action), **settings).policy
@@ -105,7 +116,12 @@ def test_policies_find_the_best_action_in_every_kind_of_space(train, algo, obser
 
 @pytest.mark.parametrize(
     ("algo", "more"),
-    [("ppo", {"steps": 16_000}), ("dqn", {"candidates": "goods", "parameter_noise": 0.1})],
+    [
+        ("ppo", {"steps": 16_000}),
+        ("dqn", {"candidates": "goods", "parameter_noise": 0.1}),
+        ("dqn", {"candidates": "goods"} | RAINBOW),
+        ("pqn", {"candidates": "goods", "dueling": True}),
+    ],
 )
 def test_masked_policies_take_the_best_legal_action(train, algo, more):
     summary = train(algo, Shop, **SETTINGS[algo] | more, eval_episodes=100).summary

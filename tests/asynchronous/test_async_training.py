@@ -28,6 +28,7 @@ def logged(run, column):
         ("ppo", {"horizon": 16, "epochs": 2, "lr": 3e-3, "normalize_obs": True}),
         ("a2c", {"lr": 3e-3}),
         ("dqn", {"learning_starts": 64, "train_every": 16, "lr": 1e-2}),
+        ("pqn", {"horizon": 16, "lr": 3e-3}),
     ],
 )
 def test_learns(algo, settings, train):

@@ -18,6 +18,7 @@ SETTINGS = {
     "a2c": ROLLOUT | {"optimizer": "adam"},
     "a3c": ROLLOUT | {"optimizer": "adam", "workers": 1},
     "vpg": ROLLOUT,
+    "pqn": ROLLOUT | {"epochs": 2},
     "trpo": ROLLOUT | {"cg_steps": 1},
     "dqn": REPLAY | {"target_every": 24},
     **{algo: REPLAY | {"tau": 0.5, "env_option": {"continuous": True}} for algo in ("td3", "ddpg")},
@@ -42,7 +43,7 @@ def learned_values(algo, env, **settings):
             while loop.steps < job.config.steps:
                 loop.advance()
         learner, obs = loop.learner, dict.fromkeys(loop.spec.fields, torch.eye(3))
-        if algo == "dqn":
+        if algo in ("dqn", "pqn"):
             return learner.policy(obs).values.mean(1).tolist()
         if hasattr(learner, "critics"):
             return learner.critics.first(learner.critics.inputs(obs), torch.zeros(3, 1)).tolist()
@@ -59,7 +60,7 @@ def test_in_each_convention(kind, algo):
     assert learned_values(algo, kind) == expected(TRUE_VALUE)
 
 
-@pytest.mark.parametrize("algo", ["a2c", "vpg", "trpo", "ddpg", "td3", "sac"])
+@pytest.mark.parametrize("algo", ["a2c", "vpg", "trpo", "pqn", "ddpg", "td3", "sac"])
 def test_in_each_other_algorithm(algo):
     assert learned_values(algo, IsaacLab) == expected(TRUE_VALUE)
 

@@ -136,12 +136,13 @@ def test_every_preset_is_valid_and_names_something_real(algo):
     presets = tomllib.loads((resources.files("fastrl.config") / f"presets/{algo}.toml").read_text())
     assert "default" in presets
     for name in presets:
-        env = name.removeprefix("memory.")
-        memory = {} if env == name else {"memory": "gru"}
+        options = {"memory": {"memory": "gru"}, "rainbow": {"atoms": 51}}
+        option = options.get(name.partition(".")[0], {})
+        env = name.partition(".")[2] if option else name
         assert fnmatch.filter({*known, "default", "many_envs"}, env)
-        layers = Layers(algo=algo, keywords=memory)
+        layers = Layers(algo=algo, keywords=option)
         assert layers.choose_preset(env, None) == name, "an earlier pattern hides it"
-        assert layers.config(name) != find_algorithm(algo).config(**memory)
+        assert layers.config(name) != find_algorithm(algo).config(**option)
         assert "memory" not in presets[name], "programs that call act(obs) would break"
 
 

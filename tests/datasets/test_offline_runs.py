@@ -37,6 +37,8 @@ def test_bc_learns_the_experts_actions(train, tmp_path, action, loss):
     [
         ("dqn", Match, {"steps": 60}),
         ("cql", Match, {"steps": 100}),
+        ("cql", Match, {"steps": 100, "atoms": 11}),
+        ("xqc", BOX, {"steps": 3000, "atoms": 21, "lr": 0.005, "compile": "native"}),
         ("dqn", Shop, {"steps": 100, "candidates": "goods"}),
         ("ddpg", BOX, {"steps": 300, "lr": 0.003, "critic_lr": 0.03}),
         ("td3", BOX, {"steps": 300, "lr": 0.003, "critic_lr": 0.03}),

@@ -68,11 +68,14 @@ def moments_of(rows):
         ("dqn", OFF_POLICY | {"target": "sarsa", "replay": "prioritized", "history": 2}),
         ("sac", OFF_POLICY | {"her": "future"}),
         ("td3", OFF_POLICY | {"parameter_noise": 0.1, "ou_noise": 0.1}),
+        ("pqn", ON_POLICY),
+        ("dqn", OFF_POLICY | {"atoms": 11, "noisy": True}),
+        ("xqc", OFF_POLICY),
     ],
 )
 def test_each_algorithm_trains_and_logs_all_workers(train, ray, algo, settings):
     first = []
-    watch, env = Watch(), partial(Drift, continuous=algo != "dqn")
+    watch, env = Watch(), partial(Drift, continuous=algo not in ("dqn", "pqn"))
     watch.on_start = lambda run: first.append(weights_of(run.policy))
     run = train(algo, env, log_info=["time"], log_every=100, callbacks=[watch], **settings)
     assert not torch.equal(weights_of(run.policy), first[0])

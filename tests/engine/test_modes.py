@@ -13,6 +13,7 @@ from fastrl.engine.capture import capture
 ROLLOUT = {"num_envs": 4, "horizon": 6}
 PPO = ROLLOUT | {"minibatch_size": 12, "epochs": 2}
 REPLAY = {"batch_size": 10, "optimizer_eps": 1e-4}
+RAINBOW = {"atoms": 11, "noisy": True, "dueling": True}
 MIXED = {"speed": vector(2, dtype="float64"), "kind": CATEGORY}
 
 
@@ -40,6 +41,10 @@ CAPTURED = [
     ("dqn", spec_of(discrete(3), **MIXED, goods=vector(3, 2)), REPLAY | {"candidates": "goods"}),
     ("ddpg", spec_of(continuous(1), IMAGE, history=2), REPLAY),
     ("sac", spec_of(continuous(2)), REPLAY | {"value_network": True, "learn_temperature": False}),
+    ("pqn", spec_of(discrete(3, masked=True), IMAGE), PPO | {"optimizer": "sgd", "lr": 0.01}),
+    ("dqn", spec_of(discrete(3, masked=True)), REPLAY | RAINBOW),
+    ("sac", spec_of(continuous(2)), REPLAY | {"quantiles": 5}),
+    ("xqc", spec_of(continuous(2)), REPLAY | {"optimizer": "sgd", "lr": 0.01}),
 ]
 
 

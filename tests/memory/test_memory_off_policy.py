@@ -111,6 +111,8 @@ def test_priorities_go_to_the_steps_that_sequences_begin_at(train, samplers, mon
         ("dqn", {"dueling": True, "n_step": 3, "env_option": {"rich": True}}),
         ("td3", {"memory": "lstm", "normalize_obs": True, "normalize_reward": True}),
         ("sac", {"value_network": True, "hidden": ()}),
+        ("dqn", {"atoms": 11, "noisy": True, "n_step": 2}),
+        ("sac", {"quantiles": 5, "n_step": 2}),
     ],
 )
 def test_the_executor_learns_what_eager_torch_does(train, algo, settings):
@@ -124,6 +126,7 @@ def test_the_executor_learns_what_eager_torch_does(train, algo, settings):
     ("algo", "settings"),
     [
         ("dqn", {"target_every": 20, "replay": "prioritized"}),
+        ("dqn", {"target_every": 20, "atoms": 21, "noisy": True, "n_step": 2}),
         ("td3", {"tau": 0.1, "gaussian_noise": 0.5}),
         ("sac", {"tau": 0.1, "temperature": 0.1, "memory": "lstm"}),
     ],

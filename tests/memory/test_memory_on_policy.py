@@ -110,6 +110,7 @@ def test_the_executor_learns_what_eager_torch_does(train, algo, memory):
         ("ppo", {"memory": "gru", "collect": "async", "env_option": {"continuous": True}}),
         ("a2c", {"memory": "gru", "horizon": 8, "optimizer": "adam"}),
         ("a3c", {"memory": "gru", "horizon": 8, "optimizer": "adam"}),
+        ("pqn", {"memory": "gru"}),
     ],
 )
 def test_memory_solves_what_cannot_be_solved_without(train, monkeypatch, algo, settings):

@@ -181,7 +181,7 @@ def test_only_a_run_that_is_given_memory_gets_a_preset_for_it(env, family, witho
         assert Layers(algo="ppo", keywords=keywords).choose_preset(env, family) == expected
 
 
-@pytest.mark.parametrize("algo", ["ppo", "a2c", "a3c", "dqn", "ddpg", "td3", "sac"])
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "a3c", "dqn", "pqn", "ddpg", "td3", "sac"])
 def test_every_preset_without_hindsight_takes_memory(algo):
     layers = Layers(algo=algo, keywords={"memory": "gru"})
     for name, table in presets_of(algo).items():

@@ -40,6 +40,10 @@ CASES = {
     "hindsight": ("ddpg", STEER, OFF | NOISY | {"her": "future", "log_info": ["time"]}),
     "mujoco": ("td3", "Hopper-v5", OFF | {"max_episode_steps": 30}),
     "temperature": ("sac", STEER, OFF | {"value_network": True, "retry_seeds": 0.5}),
+    "pqn": ("pqn", "CartPole-v1", ON | {"epsilon_fraction": 1, "memory": "gru"}),
+    "rainbow": ("dqn", "CartPole-v1", OFF | {"atoms": 11, "noisy": True, "replay": "prioritized"}),
+    "tqc": ("sac", STEER, OFF | {"quantiles": 5, "n_step": 2}),
+    "xqc": ("xqc", STEER, OFF | {"her": "future"}),
     "workers": ("a2c", "gym:CartPole-v1", ON | {"env_workers": 1, "eval_every": 0}),
 }
 

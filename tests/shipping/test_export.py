@@ -95,6 +95,20 @@ KINDS = {
     "one squashed half-precision number": lambda: policy_of(
         spec_of(replace(continuous(1, -3.0, 5.0, "float16"), shape=())), "squashed_gaussian"
     ),
+    "noisy, dueling atoms": lambda: policy_of(
+        spec_of(discrete(5, masked=True), state=vector(3)),
+        "atoms",
+        **{"atoms": 7, "min_return": -1, "max_return": 1, "noisy": True, "dueling": True},
+    ),
+    "epsilon-greedy after a normalised CNN": lambda: policy_of(
+        spec_of(discrete(5, masked=True), view=PLANES),
+        "epsilon_greedy",
+        norm="layer",
+        cnn_norm=True,
+    ),
+    "scale-free layers": lambda: policy_of(
+        spec_of(continuous(2)), "squashed_gaussian", norm="batch", scale_free=True
+    ),
 }
 
 

@@ -53,6 +53,10 @@ CASES = {
     "td3": ("td3", spec_of(continuous(2)), _PRIORITIZED),
     "sac": ("sac", spec_of(continuous(2)), _PRIORITIZED),
     "sac-value": ("sac", spec_of(continuous(2), **_MIXED), _REPLAY | {"value_network": True}),
+    "pqn": ("pqn", spec_of(discrete(3, masked=True)), _EPOCHS | _NORMALIZED),
+    "rainbow": ("dqn", spec_of(discrete(3)), _PRIORITIZED | {"atoms": 11, "noisy": True}),
+    "tqc": ("sac", spec_of(continuous(2)), _PRIORITIZED | {"quantiles": 5}),
+    "xqc": ("xqc", spec_of(continuous(2)), _PRIORITIZED | {"normalize_reward": False}),
 }
 
 

@@ -41,10 +41,11 @@ class Aim(gymnasium.Env):
 
 
 @pytest.mark.parametrize(("unit", "pay"), [(1e-7, 1e-8), (1e5, 1e7)])
-@pytest.mark.parametrize("algo", ["ppo", "a2c", "dqn", "td3", "sac"])
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "pqn", "dqn", "td3", "sac", "xqc"])
 def test_the_default_learns_in_any_units(train, algo, unit, pay, caplog):
-    settings = {"steps": 8000} if algo in ("ppo", "a2c") else {"steps": 500, "learning_starts": 50}
-    env = partial(Aim, unit, pay, continuous=algo in ("td3", "sac"))
+    has_replay = algo not in ("ppo", "a2c", "pqn")
+    settings = {"steps": 500, "learning_starts": 50} if has_replay else {"steps": 8000}
+    env = partial(Aim, unit, pay, continuous=algo in ("td3", "sac", "xqc"))
     run = train(algo, env, preset="auto", compile="auto", hidden=[32], eval_episodes=20, **settings)
     assert run.summary["preset"] == "default"
     assert run.summary["eval_return"] > 0.5 * pay

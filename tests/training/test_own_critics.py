@@ -26,6 +26,7 @@ FOR_ALGO = {
     "dqn": {"learning_starts": 16, "batch_size": 8, "train_every": 8},
 }
 FOR_ALGO["sac"] = FOR_ALGO["td3"] = FOR_ALGO["dqn"] | {"env_option": {"continuous": True}}
+FOR_ALGO["xqc"] = FOR_ALGO["sac"]
 
 
 class Joined(nn.Module):
@@ -78,7 +79,7 @@ def test_the_critic_learns_what_only_it_can_see(train, monkeypatch, way):
     assert learner.policy.act({"state": [[-1], [1]]}).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("algo", ["ppo", "trpo", "td3", "sac"])
+@pytest.mark.parametrize("algo", ["ppo", "trpo", "td3", "sac", "xqc"])
 def test_each_network_has_its_keys_normaliser_encoder_and_widths(train, algo):
     own = {"actor_keys": ["state"], "critic_keys": ["privileged_state"], "critic_hidden": (7, 6)}
     own |= {"critic_encoder": Joined, "normalize_obs": True}
