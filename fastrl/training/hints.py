@@ -19,6 +19,7 @@ _COLLAPSED = 0.02  # Of a uniform choice's entropy, or of the first standard dev
 _EARLY = 0.5  # Of the run. Later, a policy is meant to grow certain.
 _LEAST_RETURNS = 3
 _MOST_OUTSIDE = 0.1  # Of the mass of categorical targets.
+_MOST_CUT = 0.01  # Of those targets.
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,8 @@ class Hints:
         for key in () if config.normalize_obs else amounts:
             size = _sample_of(obs[key]).square().mean(0).sqrt().max().item()
             is_index = loop.job.has_encoder and "float" not in loop.spec.fields[key].dtype
-            if (size > _HUGE or 0 < size < _TINY) and not is_index:
+            is_huge = size > _HUGE and not loop.learner.policy.architecture.scale_free
+            if (is_huge or 0 < size < _TINY) and not is_index:
                 anew = ", in a run without init_from" if config.init_from else ""
                 yield (
                     "inputs",
@@ -125,7 +127,9 @@ class Hints:
             metrics.get(f"train/{name}", 0) for name in ("outside_atoms", "cut_targets")
         )
         # An untrained critic spreads its mass evenly, so that of the last atom may well fall out.
-        if cut or outside > _MOST_OUTSIDE + 1 / support.atoms:
+        is_spilling = outside > _MOST_OUTSIDE + 1 / support.atoms
+        # Scaled returns fit, and a few such targets are the critic's guesses at odd states.
+        if is_spilling or cut > (_MOST_CUT if config.normalize_reward else 0):
             remedy = "Widen --min-return and --max-return, or leave them to --normalize-reward"
             if config.normalize_reward:
                 remedy = "If train/outside_atoms stays up, give a --min-return and a --max-return"
