@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 
 import release
 from measure import print_conditions, print_table
+from whole_process import EPISODES, FIRST_SEED
 
-FIRST_SEED = 100  # The presets were tuned on lower ones.
-EPISODES = 20
 TINY = {"steps": 16, "compile": "off", "eval_episodes": 1, "max_episode_steps": 5}
 
 

@@ -180,14 +180,7 @@ class BatchRewardScaler:
         self._mean_square, self._batches = reward.new_zeros(()), reward.new_zeros(())
         self.scale = reward.new_ones(())
 
-    def before(self, step: Callable[[], None]) -> Callable[[], None]:
-        def rescale_and_step() -> None:
-            self._rescale()
-            step()
-
-        return rescale_and_step
-
-    def _rescale(self) -> None:
+    def rescale(self) -> None:
         reward, mean_square = self._reward, self._mean_square
         paid = (reward != 0).float().sum()
         has_any = paid.clamp(max=1)

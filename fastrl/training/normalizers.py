@@ -1,7 +1,6 @@
 """Keeps a learner's running statistics of observations and rewards up to date."""
 
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -93,9 +92,5 @@ class ReturnScaler:
             std = math.sqrt(max(squares / count - (total / count) ** 2, 0))
             self._knobs.set("scale", 1 / max(std, largest / self._limit, 1e-30))
 
-    def before(self, step: Callable[[], None]) -> Callable[[], None]:
-        def rescale_and_step() -> None:
-            self._reward.mul_(self.scale)
-            step()
-
-        return rescale_and_step
+    def rescale(self) -> None:
+        self._reward.mul_(self.scale)

@@ -50,7 +50,7 @@ def test_the_scale_follows_the_deviation_of_each_envs_discounted_sums():
     columns = [0, 1, 0, 0, 0, 1], [2, -4, 2, 99, 1, 0], [0, 0, 1, 0, 0, 0], [1, 1, 1, 0, 1, 1]
     names = "env_ids", "reward", "terminated", "valid"
     scaler.add(**dict(zip(names, map(np.array, columns), strict=True)))
-    scaler.before(lambda: None)()
+    scaler.rescale()
     assert reward.item() == pytest.approx(1 / np.std([2, -4, 3, 1, -2]))
     assert passed_on[0]["reward"].tolist() == columns[1]
 

@@ -183,7 +183,7 @@ def test_settings_in_the_rewards_units_keep_those():
 
 def test_batches_are_divided_by_the_root_mean_square_of_what_was_paid():
     reward = torch.zeros(4)
-    step = BatchRewardScaler(reward).before(lambda: None)
+    step = BatchRewardScaler(reward).rescale
     for given, scale in (
         ([0, 0, 0, 0], 1),
         ([0, 0, 0, -7], 7),

@@ -90,7 +90,7 @@ class Loop(Generic[LearnerT]):
             self.reward_scaler = scaler
 
         def compile_step(step: Callable[[], None]) -> Update:
-            step = scaler.before(step) if scaler else step
+            step = _after(scaler.rescale, step) if scaler else step
             update = compiler(with_precision(step, *precision), wrapper)
             may_draw = self.job.has_encoder or not is_shipped
             # A native plan finds the run's generator itself, and a GPU's graph has the GPU's.
@@ -182,6 +182,14 @@ class Loop(Generic[LearnerT]):
             self._users_generator.set_state(states[-1].clone())
         for state, gpu in zip(rest, self._gpus, strict=False):
             torch.cuda.set_rng_state(state, gpu)
+
+
+def _after(first: Callable[[], None], step: Callable[[], None]) -> Callable[[], None]:
+    def both() -> None:
+        first()
+        step()
+
+    return both
 
 
 def _seed_for_user_code(job: Job, stream: SeedStream, closing: ExitStack) -> torch.Generator:
