@@ -66,3 +66,8 @@ def require(module: str) -> Any:
             f"this needs {error.name}, which comes with fastrl's {extra} extra; "
             f"in a checkout: pip install '.[{extra}]'"
         ) from error
+
+
+def first_line(error: Exception) -> str:
+    """Torch's and CUDA's errors go on with general advice on debugging."""
+    return str(error).strip().partition("\n")[0]

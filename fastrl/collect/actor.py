@@ -7,7 +7,7 @@ import numpy as np
 
 from fastrl.buffers import RolloutBuffer
 from fastrl.collect.memory import EnvMemory
-from fastrl.engine import ForwardPass
+from fastrl.engine.graphed import pass_on_arrays
 from fastrl.envs import Envs, Step
 from fastrl.nets.critic import CriticMemory
 from fastrl.nets.policy import Policy
@@ -18,7 +18,7 @@ Extras: TypeAlias = dict[str, Array]  # What an actor gives beside its actions, 
 
 
 class Actor:
-    """Runs a policy as it is at each call: on the host, in one native call for any network.
+    """Runs a policy as it is at each call: in one native call or CUDA graph, for any network.
 
     It draws actions from `rng`, or takes the deterministic ones without it. A subclass may keep
     state for each env, which it lists in `saved_with_episodes`, and may declare other extras.
@@ -43,9 +43,9 @@ class Actor:
         self.in_env_units = policy.mapping.in_env_units
         self._rng = rng
         self._drawn: Iterator[Array] = iter(())
-        self._pass = ForwardPass(policy.sample, policy, "Acting")
+        self._pass = pass_on_arrays(policy.sample, policy, "Acting")
         # (obs, noise) -> (action, log_prob), with none of the actor's state or noise.
-        self.forward = self._pass.run if policy.place.is_host else policy.step
+        self.forward = self._pass.run
 
     def act(self, env_ids: Array, obs: Observations) -> tuple[Array, Extras]:
         """Actions [N, width] as learners see them, for a row of `obs` from each of these envs."""

@@ -35,6 +35,7 @@ class AsyncRolloutCollector(AsyncCollector[RolloutBuffer, Observations]):
         self.thread = CollectorThread(self, envs, weights, config.horizon, config.steps)
         self._counted_steps = envs.steps
         self._actor = actor
+        actor.prepare(envs.spec, envs.num_envs)
         self._horizon = config.horizon
         # The rollout that is due, the next, and the observations which that one leads to.
         length = 2 * config.horizon + 1
@@ -114,6 +115,7 @@ class AsyncTransitionCollector(AsyncCollector[TransitionWriter, None]):
         self._collected = envs.steps  # Of which `env_steps` have been handed out.
         self._burst_steps = max(envs.num_envs, config.train_every)
         self._actor = actor
+        actor.prepare(envs.spec, envs.num_envs)
         self._config = config
         self._observe = observe
         self._obs = {key: first.copy() for key, first in envs.reset().items()}

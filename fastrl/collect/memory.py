@@ -6,8 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from fastrl.config.memory import Sequencing
-from fastrl.cuda.placement import on_host
-from fastrl.engine import ForwardPass
+from fastrl.engine.graphed import pass_on_arrays
 from fastrl.nets.critic import CriticMemory
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.policy import Policy
@@ -38,8 +37,7 @@ class EnvMemory:
     saved_with_episodes = ("_state", "_is_first")
 
     def __init__(self, policy: Policy, critics: CriticMemory) -> None:
-        self._place = policy.place
-        self._pass = ForwardPass(partial(act_and_remember, policy, critics), policy, "Acting")
+        self._pass = pass_on_arrays(partial(act_and_remember, policy, critics), policy, "Acting")
         shape = 1 + len(critics.trunks), len(policy.initial_state())
         self._state, self._is_first = np.zeros((0, *shape), np.float32), np.zeros(0, bool)
 
@@ -54,7 +52,7 @@ class EnvMemory:
         """Actions, their log-probabilities, and the `memory_extras` of this step."""
         self._make_room(env_ids)
         before, is_first = self._state.take(env_ids, 0), self._is_first.take(env_ids)
-        action, log_prob, self._state[env_ids] = self._run(obs, before, noise)
+        action, log_prob, self._state[env_ids] = self._pass.run(obs, before, noise)
         self._is_first[env_ids] = False
         return action, log_prob, {"state": before, "is_first": is_first}
 
@@ -67,11 +65,3 @@ class EnvMemory:
         if (more := int(env_ids.max()) + 1 - len(self._state)) > 0:
             self._state = np.pad(self._state, [(0, more), (0, 0), (0, 0)])
             self._is_first = np.pad(self._is_first, (0, more), constant_values=True)
-
-    def _run(self, obs: Observations, state: Array, noise: Array | None) -> list[Array]:
-        if self._place.is_host:
-            return self._pass.run(obs, state, noise)
-        operand = self._place.operand
-        placed = {key: operand(values) for key, values in obs.items()}
-        results = self._pass.run(placed, operand(state), None if noise is None else operand(noise))
-        return list(map(on_host, results))

@@ -146,6 +146,7 @@ class TransitionCollector(TransitionSource):
         self._actor = actor
         self._config, self._is_sarsa = config, config.learns_next_action
         self._observe, self._refresh = observe, refresh
+        actor.prepare(envs.spec, envs.num_envs)
         self._obs = envs.reset()
         self._action, self._extras = actor.act(np.arange(envs.num_envs), self._obs)
         self._has_sent = False  # Until the first step, a checkpoint may replace the action.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastrl.cuda import NOT_BUILT, has_kernels
-from fastrl.errors import UsageError
+from fastrl.errors import UsageError, first_line
 
 if has_kernels():
     from fastrl import _cuda
@@ -99,11 +99,6 @@ class Gpu:
             with torch.cuda.stream(side), capturing:  # A failed capture does not leave its stream.
                 work()
         return graph.replay
-
-
-def first_line(error: Exception) -> str:
-    """CUDA's errors go on with general advice on debugging."""
-    return str(error).strip().partition("\n")[0]
 
 
 def open_gpu(index: int | None) -> Gpu:

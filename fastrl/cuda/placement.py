@@ -125,7 +125,7 @@ class OnDevice(Placement):
         self.deferred_checks: list[Callable[[], None]] = []
 
     def feed(self, array: Array) -> Feed:
-        return _StagedFeed(array, self.gpu)
+        return _StagedFeed(array, self)
 
     def tensor(self, array: Array) -> Tensor:
         tensor = torch.empty(array.shape, dtype=_dtype_of(array), device=self.device)
@@ -134,7 +134,7 @@ class OnDevice(Placement):
 
     def write(self, tensor: Tensor, array: Array) -> None:
         # Torch's allocator does not hand out pinned memory again until its copy is done.
-        stage = _pinned_like(tensor, self.gpu)
+        stage = self.pinned_like(tensor)
         stage.numpy()[...] = array
         tensor.copy_(stage, non_blocking=True)
 
@@ -143,7 +143,7 @@ class OnDevice(Placement):
 
     def read_later(self, tensor: Tensor) -> Callable[[], Array]:
         """Queues a copy, and gives a function that waits for only that."""
-        stage = _pinned_like(tensor, self.gpu).copy_(tensor, non_blocking=True)
+        stage = self.pinned_like(tensor).copy_(tensor, non_blocking=True)
         wait = self.gpu.mark()
 
         def result() -> Array:
@@ -151,6 +151,9 @@ class OnDevice(Placement):
             return stage.numpy().copy()
 
         return result
+
+    def pinned_like(self, tensor: Tensor) -> Tensor:
+        return self.gpu.pinned(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
 
     def operand(self, values: Array | Tensor) -> Operand:
         return self.tensor(values) if isinstance(values, np.ndarray) else values
@@ -177,12 +180,12 @@ class OnDevice(Placement):
 class _StagedFeed(Feed):
     """Two pinned stages: the host fills one while the other is on its way."""
 
-    def __init__(self, array: Array, gpu: "Device") -> None:
+    def __init__(self, array: Array, place: OnDevice) -> None:
         super().__init__(array)
-        self._gpu = gpu
-        self._tensor = torch.tensor(array).to(gpu.place)
+        self._gpu = place.gpu
+        self._tensor = torch.tensor(array).to(place.device)
         self._stages: list[tuple[Tensor, Wait]] = [
-            (_pinned_like(self._tensor, gpu), lambda: None) for _ in range(2)
+            (place.pinned_like(self._tensor), lambda: None) for _ in range(2)
         ]
 
     @property
@@ -195,10 +198,6 @@ class _StagedFeed(Feed):
         stage.numpy()[...] = self.array
         self._tensor.copy_(stage, non_blocking=True)
         self._stages = [other, (stage, self._gpu.mark())]
-
-
-def _pinned_like(tensor: Tensor, gpu: "Device") -> Tensor:
-    return gpu.pinned(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
 
 
 def _dtype_of(array: Array) -> torch.dtype:

@@ -21,6 +21,11 @@ StepWrapper: TypeAlias = Callable[[Update], None]  # Calls the update, between k
 logger = logging.getLogger(__name__)
 
 
+def unfused(captured: Capture) -> Update:
+    """The recorded operations, one after another."""
+    return partial(captured.graph, *captured.inputs)
+
+
 class Graph:
     """Replays `work` as one CUDA graph. `compiled` is the part of it that torch runs.
 
@@ -100,7 +105,7 @@ class Compiler:
             compiled = just_in_time(captured)
         except InductorError as error:
             self._do_without("fused kernels", error)
-            compiled = partial(captured.graph, *captured.inputs)
+            compiled = unfused(captured)
         work = partial(wrapper, compiled) if wrapper else compiled
         on_failure = partial(self._do_without, "a CUDA graph")
         graph = Graph(place.gpu, captured, compiled, work, on_failure)

@@ -23,6 +23,7 @@ import torch
 
 from fastrl.engine import internals
 from fastrl.engine.capture import Capture, restoring
+from fastrl.errors import first_line
 from fastrl.torch_state import undoing_draws
 from fastrl.version import __version__
 
@@ -111,8 +112,7 @@ def _reporting(failure: str) -> Iterator[None]:
             yield
     except Exception as error:  # Tracing and compiling can raise any kind.
         logger.debug("Inductor failed", exc_info=True)
-        reason = str(error).strip().partition("\n")[0]
-        raise InductorError(f"{failure} ({reason})") from error
+        raise InductorError(f"{failure} ({first_line(error)})") from error
 
 
 def cache_folder() -> Path:

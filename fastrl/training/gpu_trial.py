@@ -24,14 +24,14 @@ from fastrl.config.base import RunConfig
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import A2CConfig, A3CConfig, RolloutConfig
 from fastrl.config.policy_search import REPSConfig, TRPOConfig
-from fastrl.cuda.devices import Device, first_line
+from fastrl.cuda.devices import Device
 from fastrl.cuda.placement import HOST, OnDevice, Placement
 from fastrl.engine import StepWrapper, Update
-from fastrl.engine.capture import Capture, CaptureError, capture, require_on
-from fastrl.engine.compiler import Graph
+from fastrl.engine.capture import CaptureError, capture, require_on
+from fastrl.engine.compiler import Graph, unfused
 from fastrl.engine.internals import MissingInternalError
 from fastrl.envs import Step
-from fastrl.errors import UsageError
+from fastrl.errors import UsageError, first_line
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec, Observations
 from fastrl.torch_state import LOCK, drawing_from
@@ -222,7 +222,3 @@ def _as_graph(place: Placement, wrapper: StepWrapper | None, update: Callable[[]
     step = unfused(captured)
     work = partial(wrapper, step) if wrapper else step
     return Graph(place.gpu, captured, step, work, on_failure=lambda _: None)
-
-
-def unfused(captured: Capture) -> Update:
-    return partial(captured.graph, *captured.inputs)

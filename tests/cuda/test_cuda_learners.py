@@ -6,9 +6,11 @@ The emulator's tensors share no memory with the host's arrays, so a missing tran
 import numpy as np
 import pytest
 import torch
+from learners import random_obs
 from placed_learners import CASES, PlacedRig, leave_out_inductor
 from torch import nn
 
+from fastrl.collect.actor import Actor
 from fastrl.collect.weights import PolicyCopy
 from fastrl.cuda.placement import HOST, OnDevice
 from fastrl.errors import UsageError
@@ -140,3 +142,33 @@ def test_a_recurrent_encoder_stays_in_its_optimizers_vector(place):
 
     there, here = (PlacedRig("td3", where, encoder=Recurrent) for where in (place, HOST))
     assert_learn_alike(there, here, updates=2)
+
+
+@pytest.mark.parametrize("case", ["a2c-cnn", "ppo-masks", "sac", "rainbow"])
+def test_acting_as_a_graph_follows_the_weights_for_any_number_of_rows(place, case):
+    rig, rng = PlacedRig(case, place), np.random.default_rng(0)
+    policy, actor = rig.learner.policy, Actor(rig.learner.policy)
+    actor.prepare(rig.spec, 4)
+    eager_rows, key = [], next(iter(rig.spec.fields))
+    policy.register_forward_hook(lambda _, given, __: eager_rows.append(len(given[0][key])))
+    for rows in 4, 1, 5, 3:
+        rig.advance()
+        obs, noise = random_obs(rig.spec, rng, rows), policy.draw_noise(rng, rows)
+        expected = policy.step(obs, noise)
+        eager_rows.clear()
+        torch.testing.assert_close(actor.forward(obs, noise), list(expected))
+        assert eager_rows == [5] * (rows == 5)
+
+
+def test_an_encoder_that_cannot_be_recorded_acts_eagerly_and_says_so(place, caplog):
+    class Branching(nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs if obs.sum() > 0 else -obs)
+
+    rig = PlacedRig("td3", place, encoder=lambda spec: Branching(3, 4))
+    policy, obs = rig.learner.policy, rig.obs()
+    policy.allow_recording("auto")
+    actor = Actor(policy)
+    actor.prepare(rig.spec, 4)
+    assert "Acting runs without a CUDA graph" in caplog.text
+    torch.testing.assert_close(actor.forward(obs, None), list(policy.step(obs, None)))

@@ -68,6 +68,7 @@ def leave_out_inductor(monkeypatch, gpu):
 
     monkeypatch.setattr("fastrl.engine.compiler.just_in_time", one_launch)
     monkeypatch.setattr("fastrl.training.gpu_trial.unfused", one_launch)
+    monkeypatch.setattr("fastrl.engine.graphed.unfused", one_launch)
 
 
 def emulate_gpu(monkeypatch):

@@ -16,7 +16,7 @@ import fastrl
 from fastrl.config.off_policy import DQNConfig
 from fastrl.cuda import NOT_BUILT, missing, missing_for_torch
 from fastrl.cuda.placement import OnDevice
-from fastrl.nets.policy import Policy
+from fastrl.engine.graphed import GraphedPass
 
 SMALL = {"hidden": (8,), "num_envs": 2, "steps": 96, "log_every": 48}
 PPO = SMALL | {"horizon": 16, "epochs": 2, "minibatch_size": 16, "normalize_obs": True}
@@ -119,7 +119,7 @@ def test_a_gpu_is_used_without_fastrls_kernels(
 
 
 def test_no_graph_is_recorded_while_an_async_actor_works(train, emulated, monkeypatch):
-    capture, step, acted, overlaps = emulated.capture, Policy.step, [], []
+    capture, step, acted, overlaps = emulated.capture, GraphedPass.run, [], []
 
     def slow_step(*arguments):
         time.sleep(0.002)
@@ -132,13 +132,13 @@ def test_no_graph_is_recorded_while_an_async_actor_works(train, emulated, monkey
         overlaps.append(len(acted) - before)
         return capture(*arguments, **keywords)
 
-    monkeypatch.setattr(Policy, "step", slow_step)
+    monkeypatch.setattr(GraphedPass, "run", slow_step)
     monkeypatch.setattr(emulated, "capture", slow_capture)
     settings = REPLAY | {"steps": 160, "random_steps": 0, "learning_starts": 32, "compile": "auto"}
     settings |= {"encoder": lambda spec: torch.nn.Linear(3, 4), "collect": "async"}
     train("td3", "Pendulum-v1", device="cuda", **settings)
     assert "fastrl-collector" in acted
-    assert overlaps == [0, 0]  # TD3 has two kinds of step.
+    assert overlaps == [0, 0, 0]  # Acting, and the two kinds of step that TD3 has.
 
 
 @pytest.mark.skipif(not missing_for_torch(), reason="this machine has a GPU")
