@@ -24,7 +24,11 @@ class Weights:
         # With the widest dtypes first, each tensor's bytes are aligned.
         ordered = sorted(tensors, key=lambda tensor: -tensor.element_size())
         sizes = [tensor.nbytes for tensor in ordered]
-        staging = torch.empty(sum(sizes), dtype=torch.uint8, device=via.device)
+        # From these, copies into pinned memory queue up behind an update, and need one wait.
+        self._gpus = {tensor.device for tensor in ordered if tensor.is_cuda and via.is_host}
+        staging = torch.empty(
+            sum(sizes), dtype=torch.uint8, device=via.device, pin_memory=bool(self._gpus)
+        )
         self._via, self._bytes = via, via.operand(staging)
         self._pairs = [
             (tensor.detach(), piece.view(tensor.dtype).view(tensor.shape))
@@ -35,7 +39,9 @@ class Weights:
     def pack(self) -> Operand:
         """A copy of their present values. This waits for a GPU's queued updates."""
         for tensor, staged in self._pairs:
-            staged.copy_(tensor)
+            staged.copy_(tensor, non_blocking=bool(self._gpus))
+        for gpu in self._gpus:
+            torch.cuda.current_stream(gpu).synchronize()
         return self._via.concatenate([self._bytes])
 
     def load(self, packed: Operand) -> None:

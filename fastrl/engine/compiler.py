@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 Update: TypeAlias = Callable[[], Any]
 StepWrapper: TypeAlias = Callable[[Update], None]  # Calls the update, between kernels of fastrl's.
 
+# Inductor takes about a minute for this many, and ever longer for each further one.
+_MOST_CALLS_TO_FUSE = 1500
+
 logger = logging.getLogger(__name__)
 
 
@@ -101,11 +104,7 @@ class Compiler:
 
     def _as_graph(self, captured: Capture, place: OnDevice, wrapper: StepWrapper | None) -> Update:
         require_on(place.device, captured)
-        try:
-            compiled = just_in_time(captured)
-        except InductorError as error:
-            self._do_without("fused kernels", error)
-            compiled = unfused(captured)
+        compiled = self._fused_if_quick(captured)
         work = partial(wrapper, compiled) if wrapper else compiled
         on_failure = partial(self._do_without, "a CUDA graph")
         graph = Graph(place.gpu, captured, compiled, work, on_failure)
@@ -114,6 +113,20 @@ class Compiler:
         else:
             graph.record()
         return graph
+
+    def _fused_if_quick(self, captured: Capture) -> Update:
+        if self._may_fall_back and (count := len(captured.calls)) > _MOST_CALLS_TO_FUSE:
+            logger.warning(
+                "The update runs without fused kernels, because compiling its %s operations "
+                "would take minutes; --compile jit does that.",
+                f"{count:,}",
+            )
+            return unfused(captured)
+        try:
+            return just_in_time(captured)
+        except InductorError as error:
+            self._do_without("fused kernels", error)
+            return unfused(captured)
 
     def _do_without(self, what: str, error: Exception) -> None:
         """A mode that was asked for by name never falls back."""

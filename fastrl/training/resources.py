@@ -87,7 +87,9 @@ def env_cores(config: RunConfig) -> int:
     return config.threads or cores
 
 
-def learner_threads(config: RunConfig, spec: EnvSpec, busy_env_cores: int) -> int:
+def learner_threads(
+    config: RunConfig, spec: EnvSpec, busy_env_cores: int, place: Placement = HOST
+) -> int:
     """As many as the update can use. In async, only of those that the environments leave."""
     if config.threads is not None:
         return config.threads
@@ -95,6 +97,8 @@ def learner_threads(config: RunConfig, spec: EnvSpec, busy_env_cores: int) -> in
     if spec.keys_of("image"):
         return max(1, free)
     multiplications = multiplications_per_batch(config, spec)
+    if not place.is_host:  # Only acting is left for them.
+        multiplications = multiplications * config.num_envs // config.rows_per_update
     is_planned = config.compile in ("auto", "native") and not config.sequencing
     least = 2 if is_planned and multiplications >= _LEAST_MULTIPLICATIONS_FOR_BRANCHES else 1
     return max(1, min(max(least, multiplications // _MULTIPLICATIONS_PER_THREAD), free))

@@ -3,6 +3,8 @@
 The emulator's tensors share no memory with the host's arrays, so a missing transfer shows.
 """
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -128,6 +130,15 @@ def test_auto_goes_on_without_a_graph_that_cannot_be_recorded(place, monkeypatch
     assert caplog.text.count("without a CUDA graph") == 1
     with pytest.raises(UsageError, match="not permitted"):
         PlacedRig("ppo", place, "jit")
+
+
+def test_auto_does_not_wait_for_a_long_update_to_be_fused(place, monkeypatch, caplog):
+    monkeypatch.setattr("fastrl.engine.compiler._MOST_CALLS_TO_FUSE", 100)
+    monkeypatch.setattr("fastrl.engine.compiler.just_in_time", Mock(side_effect=TimeoutError))
+    assert_learn_alike(PlacedRig("sac", place, "auto"), PlacedRig("sac", HOST), updates=2)
+    assert "--compile jit does that" in caplog.text
+    with pytest.raises(TimeoutError):
+        PlacedRig("sac", place, "jit")
 
 
 def test_a_recurrent_encoder_stays_in_its_optimizers_vector(place):

@@ -67,8 +67,8 @@ def leave_out_inductor(monkeypatch, gpu):
         return partial(gpu.launch, lambda _: captured.graph(*captured.inputs))
 
     monkeypatch.setattr("fastrl.engine.compiler.just_in_time", one_launch)
-    monkeypatch.setattr("fastrl.training.gpu_trial.unfused", one_launch)
-    monkeypatch.setattr("fastrl.engine.graphed.unfused", one_launch)
+    for module in "engine.compiler", "engine.graphed", "training.gpu_trial":
+        monkeypatch.setattr(f"fastrl.{module}.unfused", one_launch)
 
 
 def emulate_gpu(monkeypatch):

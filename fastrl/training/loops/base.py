@@ -65,7 +65,7 @@ class Loop(Generic[LearnerT]):
         self.place = site.place_for(job, spec) if site else choose_placement(job, spec)
         self.compiler = Compiler(config.compile, self.place)
         self._gpus = [self.place.device] if self.place.device.type == "cuda" else []
-        threads = learner_threads(config, spec, env_cores)
+        threads = learner_threads(config, spec, env_cores, self.place)
         closing.enter_context(torch_threads(threads))
         closing.enter_context(sparing_crowded_cores(threads))
         seed = SeedStream.NETWORKS.seed(config.seed)
