@@ -11,8 +11,10 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 train: install
 	$(BIN)/fastrl train ppo CartPole-v1
 
+# Most tests expect the CPU's results and messages, so only those marked cuda may see a GPU.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cuda'
+	$(BIN)/pytest -m cuda tests/cuda tests/training/test_devices.py
 
 lint: install
 	$(BIN)/ruff check

@@ -33,6 +33,7 @@ class Workload:
         """By public names alone, since the release's process also runs this."""
         settings = tomllib.loads((WORKLOADS / f"{name}.toml").read_text("utf-8"))
         algo, env, _ = (settings.pop(key) for key in ("algo", "env", "preset"))
+        settings["device"] = "cpu"  # For every contender, where auto would give only ours a GPU.
         return cls(name, algo, env, getattr(fastrl.config, f"{algo.upper()}Config")(**settings))
 
     def with_settings(self, **settings: Any) -> "Workload":
@@ -122,7 +123,12 @@ def gymnasium_alone(workload: Workload, threads: int | None) -> Trainer:
 def baselines_settings(workload: Workload) -> dict[str, Any]:
     """Keywords that Stable-Baselines3 and SBX share."""
     config = workload.config
-    settings = {"learning_rate": config.lr, "gamma": config.gamma, "device": "cpu", "seed": 0}
+    settings = {
+        "learning_rate": config.lr,
+        "gamma": config.gamma,
+        "device": config.device,
+        "seed": 0,
+    }
     settings["policy_kwargs"] = {"net_arch": list(config.hidden)}
     if not isinstance(config, OffPolicyConfig):
         settings["n_steps"] = config.horizon

@@ -23,6 +23,7 @@ QUICK = {"preset": "none", "threads": 1, "eval_every": 0, "eval_episodes": 1}
 @pytest.fixture(scope="module", params=["gru", "lstm"])
 def solved(request, tmp_path_factory):
     settings = {"steps": 6000, "num_envs": 8, "horizon": 16, "lr": 0.01, "hidden": (16,)}
+    settings["entropy_coef"] = 0.05  # Without it, a quarter of all seeds settle too early.
     out = tmp_path_factory.mktemp("solved")
     return fastrl.train("ppo", Cue, memory=request.param, out=out, **settings | QUICK)
 
