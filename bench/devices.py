@@ -11,7 +11,7 @@ from trainers import Workload
 from fastrl.cuda import missing
 
 # The steps of a run on the GPU. Each run starts Inductor anew, so few long ones save time.
-GPU_STEPS = {"sac-small": 10_000, "sac": 8_000, "ppo-mujoco": 500_000, "ppo-atari": 70_000}
+GPU_STEPS = {"sac": 8_000, "ppo-mujoco": 500_000, "ppo-atari": 70_000}
 GPU, ASYNC, CPU, SB3 = COLUMNS = "GPU", "GPU, async", "CPU", "SB3 on the GPU"
 
 
@@ -49,7 +49,7 @@ def main() -> None:
 
     print_conditions("torch", "envpool", "stable-baselines3")
     print("No GPU is used.\n" if tiny else f"{torch.cuda.get_device_name()}\n")
-    names = arguments.workloads or (["sac-small"] if tiny else GPU_STEPS)
+    names = arguments.workloads or (["sac"] if tiny else GPU_STEPS)
     rows = (row_of(name, 1 if tiny else arguments.rounds, tiny=tiny) for name in names)
     print_table(["Steps/s", *COLUMNS, "GPU / CPU", "GPU / SB3"], rows)
 
