@@ -12,10 +12,11 @@ from torch import nn
 
 from fastrl.algorithms.common.learner import Learner
 from fastrl.checkpoint.files import Checkpoint, open_checkpoint
-from fastrl.checkpoint.state import Slot, parts_of, restore_slot, slots_of
+from fastrl.checkpoint.state import Slot, has, parts_of, restore_slot, slots_of
 from fastrl.checkpoint.tensor_files import ForeignError
 from fastrl.checkpoint.values import load_optimizer
 from fastrl.config.base import RunConfig
+from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.run_spec import read_config_file
 from fastrl.errors import UsageError
 from fastrl.nets.critic import Critics
@@ -27,7 +28,7 @@ from fastrl.runs.folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
-def take_weights(learner: Learner, config: RunConfig) -> None:
+def take_weights(learner: Learner, config: RunConfig, reward_scaler: object = None) -> None:
     """The policy must fit. Critics and normalisers come along where the source has the same."""
     assert config.init_from is not None
     stored = _open(Path(config.init_from).expanduser())
@@ -45,8 +46,12 @@ def take_weights(learner: Learner, config: RunConfig) -> None:
         logger.warning(
             "The critic in %s read other keys, so only its policy is taken.", stored.path
         )
+    elif stored.metadata.get("atoms", atoms_of(config)) != atoms_of(config):
+        logger.warning(
+            "The critic in %s had other atoms, so only its policy is taken.", stored.path
+        )
     else:
-        for slot in others:
+        for slot in *others, *_reward_statistics(reward_scaler, stored):
             restore_slot(slot, stored.state)
     for target in {slot.owner for slot in slots if isinstance(slot.owner, Target)}:
         target.follow(torch.ones((), device=target.weights.device))
@@ -64,6 +69,13 @@ def take_weights(learner: Learner, config: RunConfig) -> None:
             raise UsageError(
                 f"init_optimizer needs the same optimizers, but in {stored.path} {error}"
             ) from error
+
+
+def atoms_of(config: RunConfig) -> list[float] | None:
+    """How many the critic has, their two ends, and whether rewards are scaled to fit them."""
+    if isinstance(config, OffPolicyConfig) and (support := config.return_support):
+        return [*support, config.normalize_reward]
+    return None
 
 
 def critics_own_inputs(learner: Learner) -> list[Inputs]:
@@ -116,6 +128,13 @@ def _open(path: Path) -> Checkpoint:
             "checkpoints/. To start from another library's policy, record its episodes as a "
             "dataset, and give that to bc or as prefill"
         ) from error
+
+
+def _reward_statistics(scaler: object, stored: Checkpoint) -> list[Slot]:
+    """They give the critic's values their units. The sums of open episodes start anew."""
+    slots = slots_of(scaler, prefix="loop.reward_scaler.") if scaler else ()
+    statistics = [slot for slot in slots if slot.attribute != "_sums"]
+    return statistics if all(has(stored.state, slot) for slot in statistics) else []
 
 
 def _take_moments(slot: Slot, stored: Checkpoint) -> None:

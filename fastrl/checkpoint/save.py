@@ -14,7 +14,7 @@ from fastrl.buffers.incremental import IncrementalSaver
 from fastrl.checkpoint.action_log import ActionLog, DivergedError
 from fastrl.checkpoint.env_calls import RESTART, EnvCalls
 from fastrl.checkpoint.files import Checkpoint, write_policy
-from fastrl.checkpoint.initial_weights import critics_own_keys
+from fastrl.checkpoint.initial_weights import atoms_of, critics_own_keys
 from fastrl.checkpoint.recording import Recorder
 from fastrl.checkpoint.state import gather, has, restore_slot, slots_of
 from fastrl.checkpoint.tensor_files import DamagedError
@@ -92,6 +92,7 @@ class Saver:
             "recorded": self.recorder and self.recorder.mark(),
             "optimizer_kinds": [each.kind for each in config.optimizers],
             "critic_keys": critics_own_keys(loop.learner),
+            "atoms": atoms_of(config),
             "has_replay": loop.buffer is not None and config.save_replay,
             "why_inexact": self._why_inexact(cut_short, has_actions=actions is not None),
         }

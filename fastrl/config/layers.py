@@ -82,9 +82,8 @@ class Layers:
 
     def preset_for_batch(self, usual: str, num_envs: int) -> str:
         has_many = num_envs >= MANY_ENVS and FOR_MANY_ENVS in presets_of(self.algo)
-        return (
-            FOR_MANY_ENVS if has_many and self.asked_preset == AUTO and usual != "atari" else usual
-        )
+        is_atari = usual.removeprefix(FOR_ATOMS) == "atari"
+        return FOR_MANY_ENVS if has_many and self.asked_preset == AUTO and not is_atari else usual
 
     def config(self, preset: str, **found: Any) -> RunConfig:
         """`found` are settings that the env calls for. They count unless the user gave others."""
@@ -146,7 +145,10 @@ class Layers:
         if is_dqn and self._is_on("noisy"):
             implied |= {"epsilon_start": 0.0, "epsilon_end": 0.0}
         if config is XQCConfig or (is_dqn and self._is_on("atoms")):
-            has_scale = any(self._is_on(name) or name in table for name in _FIXING_THE_SCALE)
+            has_scale = any(
+                self._is_on(name) if name in self.given else name in table
+                for name in _FIXING_THE_SCALE
+            )
             # The range is listed so that the one of `init_from` can take its place.
             implied |= {name: table.get(name) for name in ("min_return", "max_return")}
             implied["normalize_reward"] = not has_scale

@@ -42,7 +42,7 @@ class Policy(Placed):
         self.head = HEADS[architecture.head](self.trunk.width, spec, architecture)
         # Finding a submodule or a property shows in the time of a small step.
         self._noise_kind, self._noise_width = self.head.noise, spec.actions.width
-        if architecture.noisy:  # Not the memory, whose stored states would hold old noise.
+        if architecture.noisy:  # The memory cell's own weights get none.
             self._noise_kind = "normal"
             self._noise_width = make_noisy([self.trunk.encoder, self.trunk.layers, self.head])
         if architecture.inner_rates:

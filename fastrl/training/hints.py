@@ -130,13 +130,13 @@ class Hints:
         is_spilling = outside > _MOST_OUTSIDE + 1 / support.atoms
         # Scaled returns fit, and a few such targets are the critic's guesses at odd states.
         if is_spilling or cut > (_MOST_CUT if config.normalize_reward else 0):
-            remedy = "Widen --min-return and --max-return, or leave them to --normalize-reward"
+            remedy = "Widen --min-return and --max-return, or give both as none, to scale rewards"
             if config.normalize_reward:
                 remedy = "If train/outside_atoms stays up, give a --min-return and a --max-return"
             yield (
                 "atoms",
                 f"returns fall outside the atoms, which span {support.low:g} to {support.high:g}, "
-                f"and are cut off there: {100 * outside:.2g}% of the targets' mass by step "
+                f"and are cut off there: {100 * outside:.3g}% of the targets' mass by step "
                 f"{self._loop.steps:,}. {remedy}.",
             )
 

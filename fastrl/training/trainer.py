@@ -37,7 +37,8 @@ def begin(loop: AnyLoop) -> None:
         logger.warning(caution)
     if config.init_from is not None:
         source = str(loop.job.anchored(config.init_from))
-        take_weights(loop.learner, replace(config, init_from=source))
+        scaler = getattr(loop, "reward_scaler", None)
+        take_weights(loop.learner, replace(config, init_from=source), scaler)
 
 
 def train_loop(

@@ -28,7 +28,7 @@ NEVER = -100.0  # As a logit.
         ([0.5], [1.0], [0, 0.75, 0.25], 0),
         ([-2.0, 0, 2], [0.2, 0.3, 0.5], [0.2, 0.3, 0.5], 0),
         ([-1.0, -1, 1], [0.25, 0.25, 0.5], [0.25, 0.5, 0.25], 0),
-        ([-9.0, 2.001, 2.1], [0.1, 0.6, 0.3], [0.1, 0, 0.9], 0.4),
+        ([-9.0, 2.000001, 2.001], [0.1, 0.6, 0.3], [0.1, 0, 0.9], 0.4),
         ([-math.inf, math.inf], [0.5, 0.5], [0.5, 0, 0.5], 1),
     ],
 )
@@ -158,6 +158,37 @@ def test_xqcs_target_is_the_lower_critics_distribution_shifted_by_the_entropy_te
     fill(rig.data, reward=0.5, discount=0.5)  # -2 and 0 become 0.5 and 1.5.
     learner.update()
     assert rig.data.td_error.tolist() == pytest.approx([math.log(1.5)] * 2)
+
+
+def test_xqcs_actor_climbs_the_lower_critics_mean():
+    rig = Rig("xqc", spec_of(continuous(1), vector(1)), batch_size=2, atoms=3)
+    critics, batch = rig.learner.critics, rig.data
+    for layer, bias in zip(critics.outputs, ([NEVER, 0, 0], [0, 0, NEVER]), strict=True):
+        set_layer(layer, 0, bias)
+    assert rig.learner._q(critics.inputs(batch.obs), batch.action).tolist() == [-2.5, -2.5]
+
+
+def test_xqcs_target_uses_the_batchs_statistics_and_not_its_running_ones():
+    def errors(running_mean):
+        rig = Rig("xqc", spec_of(continuous(1), vector(1)), batch_size=8)
+        for trunk in rig.learner.target.network.trunks:
+            trunk.input_norm.running_mean.fill_(running_mean)
+        rig.update()
+        return rig.data.td_error
+
+    assert_close(errors(0), errors(50))
+
+
+@pytest.mark.parametrize("draw", range(3))
+def test_each_of_rainbows_three_passes_has_noise_of_its_own(draw):
+    rig = Rig("dqn", spec_of(discrete(4)), atoms=5, noisy=True, batch_size=64, lr=0)
+    rig.update()
+    before = rig.data.td_error.clone()
+    rig.learner._gradient_step()
+    assert rig.data.td_error.equal(before)
+    rig.learner.noise.array[draw] *= -9
+    rig.learner._gradient_step()
+    assert not rig.data.td_error.equal(before)
 
 
 def test_xqc_normalises_both_halves_of_its_batch_together():

@@ -18,8 +18,8 @@ fastrl.train("a2c", "CartPole-v1", preset="none", steps=16, eval_episodes=1)
 SCRIPT = """
 import atexit, gc, sys
 from fastrl.__main__ import script
-few = gc.get_freeze_count()  # Python 3.12 starts with a few.
-atexit.register(lambda: print("frozen:", gc.get_freeze_count() > few, "collecting:", gc.isenabled()))
+n = gc.get_freeze_count()  # Python 3.12 starts with a few.
+atexit.register(lambda: print("frozen:", gc.get_freeze_count() > n, "collecting:", gc.isenabled()))
 sys.exit(script())
 """
 # It never closes its file, which only the last collection at exit flushes.

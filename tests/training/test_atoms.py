@@ -12,7 +12,7 @@ from stored_runs import rows_of
 
 from fastrl import UsageError, extend
 from fastrl.config import A2CConfig, DQNConfig, SACConfig
-from fastrl.config.layers import layer_config
+from fastrl.config.layers import Layers, layer_config
 from fastrl.config.registry import ALGORITHMS
 from fastrl.cuda.placement import HOST
 from fastrl.training.normalizers import ReturnScaler
@@ -64,6 +64,30 @@ def test_weights_are_taken_with_their_atoms(train):
             assert (config.return_support, config.normalize_reward) == (support, not given)
     with pytest.raises(UsageError, match=r"has the max_return 7\.0, and this run's would have 8"):
         train("dqn", "CartPole-v1", init_from=source, min_return=0, max_return=8, **few)
+
+
+def test_a_critic_is_not_taken_onto_other_atoms(train, caplog):
+    few = {"steps": 8, "atoms": 5, "hidden": (4,), "min_return": -800, "max_return": 0}
+    source = train("xqc", "Pendulum-v1", **few)
+    for low, is_left in (-800, False), (-1600, True):
+        train("xqc", "Pendulum-v1", init_from=source, **few | {"min_return": low})
+        assert ("had other atoms, so only its policy is taken" in caplog.text) == is_left
+
+
+@pytest.mark.parametrize("algo", ["xqc", "sac"])
+def test_a_critic_is_taken_with_the_scale_of_its_rewards(train, algo):
+    few = {"hidden": (4,), "batch_size": 8, "normalize_reward": True, "learning_starts": 1}
+    source = train(algo, "Pendulum-v1", steps=200, train_every=4, **few)
+    later = train(algo, "Pendulum-v1", steps=3, num_envs=3, init_from=source, seed=1, **few)
+    before, after = (float(rows_of(run)[-1]["train/reward_scale"]) for run in (source, later))
+    assert after == pytest.approx(before, rel=0.03)
+
+
+def test_a_presets_range_can_be_left_to_scaling_and_atari_keeps_its_preset():
+    keywords = {"atoms": 21, "min_return": "none", "max_return": "none"}
+    assert layer_config("dqn", "Acrobot-v1", keywords=keywords).normalize_reward
+    layers = Layers(algo="dqn", keywords=keywords)
+    assert layers.preset_for_batch("rainbow.atari", 512) == "rainbow.atari"
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,6 @@ def expectation(returns: Tensor, probabilities: Tensor) -> Tensor:
     return (returns * probabilities).sum(1)
 
 
-def _position(returns: Tensor, atoms: Tensor) -> Tensor:
-    """0 at the first of the evenly spaced atoms, 1 at the second, and so on."""
-    return (returns - atoms[0]) * ((len(atoms) - 1) / (atoms[-1] - atoms[0]))
-
-
 def project(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
     """Splits each return's probability between the atoms on either side, so that the mean stays.
 
@@ -28,7 +23,7 @@ def project(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
     """
     require_same_shape(returns=returns, probabilities=probabilities)
     last = len(atoms) - 1
-    position = _position(returns, atoms).clamp(0, last)
+    position = ((returns - atoms[0]) * (last / (atoms[-1] - atoms[0]))).clamp(0, last)
     # A NaN still needs a valid index. It reaches the loss through the probabilities.
     below = torch.where(position < last, position, last - 1).long()
     for_above = probabilities * (position - below)
@@ -41,8 +36,9 @@ def project(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
 def mass_outside(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
     """Of the returns that `project` moves by more than rounding. [B, M], [B, M], [K] -> [B]."""
     require_same_shape(returns=returns, probabilities=probabilities)
-    middle = (len(atoms) - 1) / 2
-    is_outside = (_position(returns, atoms) - middle).abs() > middle + 0.01
+    # No more than that, since what each backup loses adds up over the discount's horizon.
+    rounding = 1e-5 * torch.maximum(-atoms[0], atoms[-1])
+    is_outside = (returns < atoms[0] - rounding) | (returns > atoms[-1] + rounding)
     return torch.where(is_outside, probabilities, 0.0).sum(1)
 
 
