@@ -40,7 +40,7 @@ PRESETS = [
     *(Row(algo, "FetchReach-v4", 0.95) for algo in ("ddpg", "sac")),
     Row("ppo", "HalfCheetah-v5", 5000, "5,800 (v3); CleanRL 1,443 at 1M (v4)", seeds=3),
     Row("td3", "HalfCheetah-v5", 9500, "CleanRL 9,583 (v4)", seeds=1),
-    Row("sac", "HalfCheetah-v5", 9500, "CleanRL 9,635 (v4)", seeds=1),
+    Row("sac", "HalfCheetah-v5", 9500, "CleanRL 9,635 (v4)", 1, (("preset", "mujoco.gym"),)),
     Row("ppo", "Hopper-v5", 2400, "2,410 at 1M (v3)", seeds=3),
     Row("ppo", "Walker2d-v5", 3000, "3,479 at 1M (v3)", seeds=3),
     Row("ppo", "Pong-v5", 18, "rl_games 20 at about 1.5M", seeds=1),

@@ -44,7 +44,7 @@ RACES = [
     Race("CartPole-v1", 475, 5_000, 5, [OLD_DQN, DQN, RAINBOW, PQN, PPO]),
     Race("Acrobot-v1", -90, 10_000, 5, [OLD_DQN, DQN, RAINBOW, PQN, PPO]),
     Race("Pendulum-v1", -200, 1_000, 5, [SAC, TQC, XQC]),
-    Race("HalfCheetah-v5", 10_000, 50_000, 3, [OLD_SAC, SAC, XQC]),
+    Race("HalfCheetah-v5", 10_000, 50_000, 3, [OLD_SAC, SAC]),
     Race("Ant-v5", 6_000, 100_000, 1, [XQC]),
     Race("Humanoid-v5", 6_000, 100_000, 1, [XQC]),
     Race("Pong-v5", 18, 300_000, 1, [PQN, PPO]),
