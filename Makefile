@@ -14,7 +14,7 @@ train: install
 # Most tests expect the CPU's results and messages, so only those marked cuda may see a GPU.
 test: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cuda'
-	$(BIN)/pytest -m cuda tests/cuda tests/training/test_devices.py
+	$(BIN)/pytest -m cuda
 
 lint: install
 	$(BIN)/ruff check

@@ -67,7 +67,7 @@ class ForwardPass:
 
     def prepare(self, obs: dict[str, Any], *more: Any) -> None:
         """Plans for such a batch now, so that its first run takes no longer than the others."""
-        given = [*obs.values(), *(each for each in more if each is not None)]
+        given = given_inputs(obs, more)
         rows = len(given[0])
         for size in {min(rows, self._most_rows), rows % self._most_rows} - {0}:
             self._exchange_for(list(obs), [each[:size] for each in given])
@@ -128,6 +128,11 @@ class ForwardPass:
             part = {key: values[rows] for key, values in obs.items()}
             pieces.append(self.run(part, *(values[rows] for values in more)))
         return [self._place.concatenate(list(column)) for column in zip(*pieces, strict=True)]
+
+
+def given_inputs(obs: dict[str, Any], more: Sequence[Any]) -> list[Any]:
+    """The fields of `obs`, then those of `more` that are not None."""
+    return [*obs.values(), *(each for each in more if each is not None)]
 
 
 def _in_plain_form(array: Array) -> Array:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastrl.cuda.placement import OnDevice
 from fastrl.engine.capture import CaptureError, capture, require_on
 from fastrl.engine.compiler import Graph, unfused
-from fastrl.engine.forward import ForwardPass, Network
+from fastrl.engine.forward import ForwardPass, Network, given_inputs
 from fastrl.engine.internals import MissingInternalError
 from fastrl.errors import first_line
 from fastrl.spec import Array
@@ -43,7 +43,7 @@ class GraphedPass:
     def prepare(self, obs: dict[str, Array], *more: Array | None) -> None:
         if not self._may_record:
             return
-        place, inputs = self._place, list(map(self._place.tensor, _given(obs, more)))
+        place, inputs = self._place, list(map(self._place.tensor, given_inputs(obs, more)))
         try:
             captured = capture(lambda: self._call(obs, inputs), keep_result=True)
             require_on(place.device, captured)
@@ -60,7 +60,7 @@ class GraphedPass:
 
     def run(self, obs: dict[str, Array], *more: Array | None) -> list[Array]:
         """Those of `more` that are None are left out."""
-        place, recorded, given = self._place, self._recorded, _given(obs, more)
+        place, recorded, given = self._place, self._recorded, given_inputs(obs, more)
         rows = len(given[0])
         if not recorded or len(given) != len(recorded.inputs) or rows > len(recorded.inputs[0][0]):
             return list(map(place.read, self._call(obs, list(map(place.tensor, given)))))
@@ -88,7 +88,3 @@ def pass_on_arrays(
 ) -> ForwardPass | GraphedPass:
     """The kind that takes and gives arrays, wherever the network is."""
     return (ForwardPass if network.place.is_host else GraphedPass)(function, network, name)
-
-
-def _given(obs: dict[str, Array], more: Sequence[Array | None]) -> list[Array]:
-    return [*obs.values(), *(each for each in more if each is not None)]
