@@ -14,7 +14,7 @@ EXAMPLES = [
     *("HighwayFast-v0", "Snake-v1", "MiniGrid-DoorKey-5x5-v0", "CheetahRun-v1", "Ant-v5"),
     *("MetaWorld/Reach-v3", "myoElbowPose1D6MRandom-v0", "Go1JoystickFlatTerrain-v1"),
     *("FetchPush-v4", "Play2048-v1", "TicTacToe-v1", "CoinrunEasy-v0", "FrozenLake-v1"),
-    "D1Basic-v1",
+    *("D1Basic-v1", "IntersectionMultiAgent-v0"),
 ]
 BRIEFLY = "--steps 256 --num-envs 2 --horizon 64 --epochs 1 --max-episode-steps 40 --compile off"
 

@@ -162,6 +162,13 @@ def nested_like(parts: tuple[ActionPart, ...], leaves: list[Any], depth: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
+class Agents:
+    names: tuple[str, ...]
+    spec: "EnvSpec"  # That of each.
+    takes_turns: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class EnvSpec:
     """What a policy is given and what it answers.
 
@@ -174,6 +181,7 @@ class EnvSpec:
     is_dict: bool = False
     history: int = 1
     action_parts: tuple[ActionPart, ...] = ()  # Only for a Dict or Tuple of actions.
+    agents: Agents | None = None  # Only for the joint form of several, which no policy has.
 
     @property
     def choices(self) -> DiscreteActions | None:
@@ -290,7 +298,7 @@ class EnvSpec:
         return sum(blank.nbytes for blank in self.zeros().values())
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value != ()}
+        return {name: value for name, value in asdict(self).items() if value not in ((), None)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

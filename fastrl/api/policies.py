@@ -1,13 +1,15 @@
 """Using a stored policy: loading, playing, adapting, exporting and recording it."""
 
+import os
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastrl.api.stored import PathLike, checked_scenarios, env_and_config
-from fastrl.checkpoint.files import open_checkpoint
+from fastrl.checkpoint.files import Checkpoint, open_checkpoint
 from fastrl.collect.evaluation import Evaluation
+from fastrl.config.agents import AgentSettings
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.run_spec import read_config_file
 from fastrl.datasets.dataset import Dataset, joined
@@ -23,8 +25,12 @@ from fastrl.meta.evaluation import Adapter
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.policy import Policy
 from fastrl.runs.folder import CheckpointName, RunFolder
-from fastrl.training.evaluator import EvaluationEnvs, Evaluator, demonstrate
+from fastrl.training.agents.evaluator import MatchEvaluator, TeamEvaluator
+from fastrl.training.evaluator import EvaluationEnvs, Evaluator, demonstrate, require_same_spec
 from fastrl.training.seed_streams import SeedStream
+
+Opponent: TypeAlias = PathLike | Policy
+RANDOM = "random"
 
 
 @usual_modes()
@@ -47,12 +53,15 @@ def evaluate(
     encoder: Encoder | None = None,
     reset_options: Iterable[dict[str, Any] | None] | None = None,
     deterministic: bool = True,
+    against: Opponent | None = None,
 ) -> Evaluation:
     """Plays a stored policy. By default this repeats the episodes of the run's `eval_return`.
 
     With `reset_options`, one env plays an episode for each of them, in order, beginning it with
     `reset(options=...)`. An `env` that is not the run's gets only the `env_option` here.
     With `deterministic=False`, actions are sampled, from a stream that follows from `seed`.
+    In self-play it plays `against` "random", which is the default, a run, a checkpoint's file or
+    a loaded policy. The result then also has `wins`, `draws` and `losses`.
     """
     with Keeper() as keeper:
         return play_stored(
@@ -66,6 +75,7 @@ def evaluate(
             encoder=encoder,
             reset_options=reset_options,
             deterministic=deterministic,
+            against=against,
         )
 
 
@@ -82,6 +92,7 @@ def play_stored(
     encoder: Encoder | None,
     reset_options: object,
     deterministic: bool,
+    against: Opponent | None = None,
     in_window: bool = False,
 ) -> Evaluation:
     """As `evaluate`. If its window is closed, the result has the episodes so far, if any."""
@@ -91,13 +102,54 @@ def play_stored(
     scenarios = checked_scenarios(reset_options, config, episodes)
     policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
     if isinstance(config, MAMLConfig) and not in_window:
+        if against is not None:
+            raise UsageError("against is for envs with several agents, which maml does not play")
         if not deterministic:
             raise UsageError("maml is scored on deterministic actions, after it has adapted")
         return Adapter(policy, env, config).evaluate(SeedStream.FINAL_EVALUATION)
     with window(f"fastrl: {Path(run).resolve().name}") if in_window else nullcontext() as viewer:
         envs = EvaluationEnvs(policy.spec, env, config, keeper, reset_options=scenarios)
-        evaluator = Evaluator(policy, envs, deterministic=deterministic)
+        evaluator = _evaluator(policy, envs, against, encoder, deterministic=deterministic)
         return evaluator(SeedStream.FINAL_EVALUATION, viewer)
+
+
+def _evaluator(
+    policy: Policy,
+    envs: EvaluationEnvs,
+    against: Opponent | None,
+    encoder: Encoder | None,
+    *,
+    deterministic: bool = True,
+) -> Evaluator:
+    agents = envs.spec.agents
+    if against is not None and (agents is None or len(agents.names) < 2):
+        raise UsageError(f"against is for envs with several agents, and {envs.name} has one")
+    if against is None and not (agents and AgentSettings.of(envs.config).self_play == "on"):
+        return (TeamEvaluator if agents else Evaluator)(policy, envs, deterministic=deterministic)
+    rival = None if against in (None, RANDOM) else _rival(against, encoder)
+    if rival is not None:
+        if rival.spec.history != policy.spec.history:
+            raise UsageError(
+                f"both players need the same history, not {policy.spec.history} and "
+                f"{rival.spec.history}"
+            )
+        try:
+            require_same_spec(rival.spec, envs.spec, envs.name)
+        except UsageError as error:
+            raise UsageError(f"the opponent does not fit: {error}") from None
+    return MatchEvaluator(policy, envs, deterministic=deterministic, rival=rival)
+
+
+def _rival(against: object, encoder: Encoder | None) -> Policy:
+    if isinstance(against, Policy):
+        return against
+    if not isinstance(against, str | os.PathLike):
+        raise UsageError(f'against takes "{RANDOM}", a run or a policy, not {against!r}')
+    path = Path(against).expanduser()
+    stored = (
+        Checkpoint(path) if path.is_file() else open_checkpoint(RunFolder.existing(path), "last")
+    )
+    return stored.policy(encoder if stored.encoder else None)
 
 
 @usual_modes()
@@ -150,6 +202,7 @@ def record_video(
     env: EnvSource | None = None,
     env_option: dict[str, Any] | None = None,
     encoder: Encoder | None = None,
+    against: Opponent | None = None,
 ) -> Evaluation:
     """Films a stored policy into an .mp4 or .gif file, and gives the returns of those episodes."""
     env, config = env_and_config(
@@ -158,7 +211,7 @@ def record_video(
     policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
     with video_writer(_file_to_write(out), fps) as viewer:
         envs = EvaluationEnvs(policy.spec, env, config, None)
-        return Evaluator(policy, envs)(SeedStream.FINAL_EVALUATION, viewer)
+        return _evaluator(policy, envs, against, encoder)(SeedStream.FINAL_EVALUATION, viewer)
 
 
 def _file_to_write(out: PathLike) -> Path:

@@ -41,7 +41,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Run:
-    """Trains `algo` on `env`: an id, a batched env, or a function that returns either kind of env.
+    """Trains `algo` on `env`: an id, a batched env, or a function that makes an env of any kind.
 
     With a `dataset`, the environment is only for evaluation, and may be left out.
 
@@ -113,6 +113,8 @@ def as_it_began(job: Job, file: ConfigFile) -> Job:
     began = replace(job, layers=replace(layers, inherited=stored))
     num_envs = stored.get("num_envs") if may_be_batched else None
     began = began.layered(preset, num_envs=num_envs, actor_keys=stored.get("actor_keys"))
+    if getattr(began.config, "self_play", None) == "auto":
+        began = began.changed(self_play=stored.get("self_play", "auto"))
     return replace(began, run_spec=replace(began.run_spec, preset=file.preset_used))
 
 

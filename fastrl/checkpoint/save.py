@@ -76,10 +76,12 @@ class Saver:
         """One that has just been made on the envs, or a `RESTART` of them."""
         self._calls.add(self._actions.moment if self._actions else 0, method, arguments)
 
-    def save_if_best(self, policy: Policy, mean_return: float) -> None:
-        if self.best_return is None or mean_return >= self.best_return:
-            self._write(self.folder.checkpoint("best"), policy, mean_return=mean_return)
-            self.best_return = mean_return
+    def save_as_best(self, policy: Policy, mean_return: float) -> None:
+        self._write(self.folder.checkpoint("best"), policy, mean_return=mean_return)
+        self.best_return = mean_return
+
+    def load_best(self, into: Policy) -> None:
+        Checkpoint(self.folder.checkpoint("best")).load_into(into)
 
     def save(self, policy: Policy, monitor: object, *, cut_short: bool = False) -> None:
         """Each file is complete before one that refers to it, and only then do old ones go."""

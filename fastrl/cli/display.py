@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -34,6 +35,11 @@ def _shortened(path: Path) -> Path:
 
 def describe_preset(name: str | None) -> str:
     return "no preset" if name in (None, NONE) else f"the preset {name}"
+
+
+def _record(summary: dict[str, Any], prefix: str) -> str:
+    won, drawn, lost = (summary[f"{prefix}{name}_rate"] for name in ("win", "draw", "loss"))
+    return f"{won:.1%} won, {drawn:.1%} drawn, {lost:.1%} lost"
 
 
 class _Display(Callback):
@@ -105,6 +111,10 @@ class _Display(Callback):
                 f". Return {summary['eval_return']:,.1f} ± {summary['eval_return_std']:,.1f} "
                 f"over {run.config.eval_episodes} episodes"
             )
+        if "eval_win_rate" in summary:
+            line += f" against a random player: {_record(summary, 'eval_')}"
+        if "eval_snapshots_win_rate" in summary:
+            line += f". Against its earlier policies: {_record(summary, 'eval_snapshots_')}"
         self._say(f"{line}.")
 
     def _say(self, line: str) -> None:

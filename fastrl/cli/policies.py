@@ -38,6 +38,8 @@ class PlayFlags:
     env_option: EnvOptions = ()
     encoder: str | None = None
     """module:name of the encoder that the run was trained with."""
+    against: Annotated[str | None, arg(metavar="random|RUN")] = None
+    """In self-play, the opponent: a random player, which is the default, or a run's policy."""
 
     def keywords(self) -> dict[str, Any]:
         return {
@@ -77,7 +79,7 @@ def evaluate(arguments: list[str]) -> None:
         example = '\'[{"level": 1}, {"level": 2}]\''
         raise UsageError(f"--reset-options must be JSON, such as {example}: {error}") from error
     keywords = flags.keywords()
-    keywords.update(reset_options=scenarios, deterministic=not flags.sample)
+    keywords.update(reset_options=scenarios, deterministic=not flags.sample, against=flags.against)
     with Keeper() as keeper:
         play: Callable[[Path], Evaluation] = partial(
             play_stored, keeper=keeper, in_window=flags.render, **keywords
@@ -151,9 +153,13 @@ def _plain(value: Any) -> Any:
 
 
 def describe_returns(result: "Evaluation") -> str:
+    from fastrl.collect.agents.matches import Match
+
     episodes = f"{len(result.returns)} episode{'s' if len(result.returns) > 1 else ''}"
     success = "" if result.success_rate is None else f", {result.success_rate:.0%} successful"
     text = f"return {result.mean_return:,.1f} ± {result.std_return:,.1f} over {episodes}{success}"
+    if isinstance(result, Match):
+        return f"{text}: {result.wins:,} won, {result.draws:,} drawn, {result.losses:,} lost"
     before = result.metrics().get("return_before")
     return text if before is None else f"{text}; {before:,.1f} before adapting to their tasks"
 
@@ -192,13 +198,14 @@ def _record_video(flags: _RecordFlags, path: Path) -> None:
 
     keywords = flags.keywords()
     keywords["episodes"] = 1 if flags.episodes is None else flags.episodes
-    result = record_video(flags.run, path, fps=flags.fps, **keywords)
+    result = record_video(flags.run, path, fps=flags.fps, against=flags.against, **keywords)
     print(f"wrote {path}: {describe_returns(result)}")
 
 
 def _record_dataset(flags: _RecordFlags, folder: Path) -> None:
-    if flags.fps is not None:
-        raise UsageError("--fps is for --video")
+    for flag, value in ("--fps", flags.fps), ("--against", flags.against):
+        if value is not None:
+            raise UsageError(f"{flag} is for --video")
     from fastrl.api.policies import record_dataset
 
     dataset = record_dataset(flags.run, folder, sample=flags.sample, **flags.keywords())

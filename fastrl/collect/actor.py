@@ -75,6 +75,14 @@ class Actor:
         noise = self.policy.draw_noise(np.random.default_rng(0), rows)
         (self._memory or self._pass).prepare(spec.zeros(rows), noise)
 
+    def pad_batches(self) -> None:
+        """For a caller whose batches vary in size, and whose runs must resume exactly."""
+        (self._memory or self._pass).pad_batches()
+
+    def recalled(self, env_ids: Array) -> Extras:
+        """The `memory_extras` that acting in these envs would give now."""
+        return {} if self._memory is None else self._memory.recalled(env_ids)
+
     def draw_ahead(self, steps: int, rows: int) -> None:
         """Draws the noise of the next calls of `act` at once, which is quicker."""
         noise = self.policy.draw_noise(self._rng, steps, rows) if self._rng else None

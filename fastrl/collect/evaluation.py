@@ -1,7 +1,7 @@
 """Plays whole episodes with an actor, as evaluation does."""
 
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,15 @@ class Evaluation:
     lengths: list[int]
     success_rate: float | None  # Where the environment reports success.
     infos: list[dict[str, Any]] = field(default_factory=list, compare=False)  # Of each last step.
+
+    @staticmethod
+    def of(episodes: Sequence[Episode]) -> "Evaluation":
+        return Evaluation(
+            returns=[episode.score for episode in episodes],
+            lengths=[episode.length for episode in episodes],
+            success_rate=success_rate(episodes),
+            infos=[dict(episode.info) for episode in episodes],
+        )
 
     @property
     def mean_return(self) -> float:
@@ -78,10 +87,4 @@ def play(actor: Actor, envs: Envs, episodes: int) -> Evaluation:
                     if owed[episode.env]:
                         owed[episode.env] -= 1
                         rounds[-1].append(episode)
-    played = [each for own in rounds for each in sorted(own, key=lambda episode: episode.env)]
-    return Evaluation(
-        returns=[episode.score for episode in played],
-        lengths=[episode.length for episode in played],
-        success_rate=success_rate(played),
-        infos=[dict(episode.info) for episode in played],
-    )
+    return Evaluation.of([each for own in rounds for each in sorted(own, key=lambda x: x.env)])

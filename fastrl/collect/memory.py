@@ -50,11 +50,17 @@ class EnvMemory:
         self, env_ids: Array, obs: Observations, noise: Array | None
     ) -> tuple[Array, Array, dict[str, Array]]:
         """Actions, their log-probabilities, and the `memory_extras` of this step."""
-        self._make_room(env_ids)
-        before, is_first = self._state.take(env_ids, 0), self._is_first.take(env_ids)
-        action, log_prob, self._state[env_ids] = self._pass.run(obs, before, noise)
+        extras = self.recalled(env_ids)
+        action, log_prob, self._state[env_ids] = self._pass.run(obs, extras["state"], noise)
         self._is_first[env_ids] = False
-        return action, log_prob, {"state": before, "is_first": is_first}
+        return action, log_prob, extras
+
+    def recalled(self, env_ids: Array) -> dict[str, Array]:
+        self._make_room(env_ids)
+        return {"state": self._state.take(env_ids, 0), "is_first": self._is_first.take(env_ids)}
+
+    def pad_batches(self) -> None:
+        self._pass.pad_batches()
 
     def reset(self, env_ids: Array) -> None:
         if len(env_ids):

@@ -23,6 +23,7 @@ MAX_EPISODES = 10**6
 MAX_CODES = 256
 MAX_LAYERS = 64
 MAX_WIDTH = 65_536
+MAX_ENVS = 65_536
 MANY_ENVS = 512  # From this many on, the settings for a few envs no longer suit.
 
 OPTION_TABLES = "env_option", "eval_env_option"
@@ -46,7 +47,7 @@ class RunConfig:
     )
 
     num_envs: int = setting(
-        8, "Copies of the environment, or rows of a batched one.", low=1, high=65_536
+        8, "Copies of the environment, or rows of a batched one.", low=1, high=MAX_ENVS
     )
     env_option: dict[str, Any] = setting({}, "Passed to the environment when it is made.")
     max_episode_steps: int | None = setting(
@@ -209,6 +210,11 @@ class RunConfig:
     def sequencing(self) -> Sequencing | None:
         """None for a run without memory."""
         return None
+
+    @property
+    def has_central_critic(self) -> bool:
+        """Whether the critic reads the state of an env with several agents."""
+        return False
 
     @property
     def has_cnn_norm(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from fastrl.config.agents import AgentSettings
 from fastrl.config.base import MAX_STEPS, Activation, RunConfig
 from fastrl.config.memory import ReplayMemorySettings, Sequencing
 from fastrl.config.q_values import MAX_ATOMS, EpsilonSettings, QHeadSettings, Support
@@ -47,7 +48,7 @@ def _require_fit(support: Support) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(EpsilonSettings, ReplayWorkerSettings, RunConfig):
+class OffPolicyConfig(AgentSettings, EpsilonSettings, ReplayWorkerSettings, RunConfig):
     dataset: str | None = setting(None, DATASET_HELP)
     prefill: str | None = setting(None, "Put this dataset in the replay before the first step.")
 

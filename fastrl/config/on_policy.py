@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from fastrl.config.agents import AgentSettings
 from fastrl.config.base import MANY_ENVS, Activation, CriticSettings, Norm, RunConfig
 from fastrl.config.memory import MemorySettings, Sequencing
 from fastrl.config.optimizer import LearningRateSchedule, OptimizerConfig, OptimizerKind, Schedule
 from fastrl.config.q_values import EpsilonSettings, QHeadSettings
-from fastrl.config.settings import setting
+from fastrl.config.settings import setting, value_unless_redeclared
 from fastrl.config.workers import WorkerSettings
 from fastrl.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutConfig(WorkerSettings, RunConfig):
+class RolloutConfig(AgentSettings, WorkerSettings, RunConfig):
     horizon: int = setting(128, "Steps per environment between updates.", low=1, high=10**7)
     initial_log_std: float = setting(
         0.0, "The first log standard deviation of continuous actions in -1 to 1.", low=-20, high=20
@@ -100,8 +101,15 @@ class PPOConfig(RecurrentOnPolicyConfig):
     value_clip: float | None = setting(None, "How far a value may move in one update.", above=0)
     target_kl: float | None = setting(None, "End an update after an epoch above this KL.", above=0)
     desired_kl: float = setting(0.01, "The KL that the adaptive lr_schedule aims at.", above=0)
+    central_critic: bool = setting(
+        True, "With several agents, the critic also reads the env's state, or all observations."
+    )
 
     adapts_lr: ClassVar[bool] = True
+
+    @property
+    def has_central_critic(self) -> bool:
+        return value_unless_redeclared(self, PPOConfig, "central_critic") and not self.shared_trunk
 
     @property
     def rows_per_update(self) -> int:

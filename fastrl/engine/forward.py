@@ -55,6 +55,7 @@ class ForwardPass:
         self._place = network.place
         self._name = name
         self._most_rows = most_rows
+        self._exact_sizes = _EXACT_SIZES
         self._is_eager = not (network.place.is_host and network.may_record)
         # Both are by rows and number of inputs. Several exchanges may share a padded plan.
         self._planned: dict[tuple[int, int], _Planned] = {}
@@ -64,6 +65,10 @@ class ForwardPass:
     def run(self, obs: dict[str, Any], *more: Any) -> list[Any]:
         """Those of `more` that are None are left out."""
         return self._latest(obs, more) or self._run_another(obs, [x for x in more if x is not None])
+
+    def pad_batches(self) -> None:
+        """Pads all sizes, so that no result depends on which sizes this process met first."""
+        self._exact_sizes = 0
 
     def prepare(self, obs: dict[str, Any], *more: Any) -> None:
         """Plans for such a batch now, so that its first run takes no longer than the others."""
@@ -89,7 +94,7 @@ class ForwardPass:
         rows, count = key = len(given[0]), len(given)
         if self._is_eager or key in self._exchanges:
             return self._exchanges.get(key)
-        size = rows if len(self._planned) < _EXACT_SIZES else _padded(rows)
+        size = rows if len(self._planned) < self._exact_sizes else _padded(rows)
         if (size, count) not in self._planned:
             # The spare rows repeat real ones, since zeros need not be valid observations.
             inputs = [_in_plain_form(each[np.arange(size) % rows]) for each in given]

@@ -40,6 +40,9 @@ class GraphedPass:
         self._place, self._may_record = network.place, network.may_record
         self._recorded: _Recorded | None = None
 
+    def pad_batches(self) -> None:
+        """It always does."""
+
     def prepare(self, obs: dict[str, Array], *more: Array | None) -> None:
         if not self._may_record:
             return

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from fastrl.envs.agents.joint import AgentView, refusal
 from fastrl.envs.batch import Envs
 from fastrl.envs.batched.keeper import Keeper
 from fastrl.envs.gym.resets import ResetOptions
@@ -38,6 +39,7 @@ def make_envs(
     cautions: Cautions | None = None,
     final_info: bool = True,
     keeper: Keeper | None = None,
+    agents: AgentView = "none",
 ) -> Envs:
     """`num_envs` copies of one environment, each with its own seed.
 
@@ -50,7 +52,8 @@ def make_envs(
     `retry_seeds` and `retry_below` are those of `RetriedSeeds`. A `viewer` is shown each frame of
     the first environment. Each environment's resets get `reset_options` in turn. Batches that share
     `cautions` do not repeat each other's warnings. Without `final_info`, episodes have no `info`.
-    A `keeper` holds on to a batched env, and gives the same one the next time.
+    A `keeper` holds on to a batched env, and gives the same one the next time. An env with several
+    `agents` comes in its joint form, whose history is for `Seats` to keep.
     """
     # The upper limits keep a slip of the finger from exhausting memory or EnvPool's int32.
     num_envs = _checked_count("num_envs", num_envs, 1, 1_000_000)
@@ -71,8 +74,11 @@ def make_envs(
     make: Callable[[], Simulator]
     if isinstance(parsed, EnvName) and parsed.kind == "envpool":
         from fastrl.envs.envpool.rendering import RenderingPool
+        from fastrl.envs.envpool.settings import has_players
         from fastrl.envs.envpool.simulator import PoolSimulator  # Imports EnvPool.
 
+        if agents == "none" and has_players(name):
+            raise refusal(name)
         if workers:
             raise UsageError(
                 f"{name} runs on EnvPool's threads, and --env-workers is for Gymnasium "
@@ -122,6 +128,7 @@ def make_envs(
             renders=viewer is not None,
             cautions=cautions,
             keeper=None if viewer else keeper,
+            agents=agents,
         ).maker()
     simulator = RenderedSimulator(make, name, viewer) if viewer else make()
     if simulator.batching:
@@ -133,7 +140,7 @@ def make_envs(
         name=name,
         num_envs=num_envs,
         batch_size=batch_size,
-        history=history,
+        history=1 if simulator.spec.agents else history,
         info_keys=info_keys,
         cautions=cautions,
     )

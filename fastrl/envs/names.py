@@ -14,12 +14,13 @@ class BatchedEnv(Protocol):
     def step(self, actions: Any, /) -> Any: ...
 
 
-# A function gives a `gymnasium.Env`, a batched env, or `Tasks`.
+# A function gives a `gymnasium.Env`, a PettingZoo env, a batched env, or `Tasks`.
 EnvSource: TypeAlias = str | Callable[..., Any] | BatchedEnv
 
 # Each is a class of that name in meta/families.py.
 TASK_FAMILIES = "HalfCheetahDirection-v0", "HalfCheetahVelocity-v0", "PointNavigation-v0"
 
+TEAM, SELF_PLAY = "team", "self_play"  # The families of envs with several agents.
 NO_ENV = "none"  # A run that learns from a dataset may have none.
 
 # The packages whose environments EnvPool has rewritten, under the same ids.
@@ -51,18 +52,20 @@ def canonical_name(source: EnvSource) -> str:
         return source
     if not callable(source) and not is_batched(source):
         raise UsageError(
-            "the environment must be an id, a function that returns a new gymnasium.Env, or a "
-            f"batched env; got an instance of {type(source).__name__}"
+            "the environment must be an id, a function that returns a new gymnasium.Env or "
+            f"PettingZoo env, or a batched env; got an instance of {type(source).__name__}"
         )
     return f"py:{name_of(source)}"
 
 
 def env_family(name: str) -> str | None:
-    """EnvPool's family of an environment, such as "atari"; None for those of Gymnasium."""
+    """The presets' family of an id of EnvPool's, such as "atari"; None for any other env."""
     if name in TASK_FAMILIES or parse_name(name).kind != "envpool":
         return None
-    from fastrl.envs.envpool.settings import family_of
+    from fastrl.envs.envpool.settings import family_of, has_players
 
+    if has_players(name):
+        return SELF_PLAY if family_of(name) == "pgx" else TEAM
     return family_of(name)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from fastrl.envs.agents.joint import AgentView
 from fastrl.envs.batched.conventions import is_batched, size_of_batch
 from fastrl.envs.batched.keeper import Keeper
 from fastrl.envs.batched.simulator import BatchedSimulator
@@ -56,6 +57,7 @@ class PythonEnvs:
     renders: bool
     cautions: Cautions
     keeper: Keeper | None
+    agents: AgentView
 
     def maker(self) -> Callable[[], Simulator]:
         """It can be sent to another process, which may not know the script's ids."""
@@ -69,7 +71,9 @@ class PythonEnvs:
                 raise UsageError(f"{self.name} is made already, and takes no env option")
             return partial(self._batched, source, owns=False)
         source = _imported(source)
-        factory = find_factory(source, self.options, self.max_episode_steps, renders=self.renders)
+        factory = find_factory(
+            source, self.options, self.max_episode_steps, renders=self.renders, agents=self.agents
+        )
         if self.workers or self.renders:
             factory = with_registrations(factory)
         if (

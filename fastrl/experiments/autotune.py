@@ -16,8 +16,7 @@ from fastrl.errors import TrainingError, UsageError
 from fastrl.launch import open_loop
 from fastrl.runs.job import Job
 from fastrl.runs.machine import usable_cores
-from fastrl.training.environments import settled
-from fastrl.training.loops.online import CannotPauseError
+from fastrl.training.environments import NeedsSyncError, settled
 
 
 class Trial(NamedTuple):
@@ -52,7 +51,7 @@ def _autotune(
     for mode in modes:
         try:
             attempt({"collect": mode})
-        except CannotPauseError:
+        except NeedsSyncError:
             if not trials:
                 raise
             break

@@ -133,11 +133,12 @@ def _accumulate_tensors(moments: Tensor, values: Tensor, valid: Tensor) -> None:
 
 
 def discounted_sums(
-    reward: Array, ended: Array, open_sums: Array, gamma: float
+    reward: Array, ended: Array, open_sums: Array, gamma: float, valid: Array | None = None
 ) -> tuple[Array, Array]:
     """Each episode's discounted rewards so far [T, N], and the next rollout's `open_sums` [N]."""
     sums = np.empty_like(reward)
-    for time, keep in enumerate(np.float32(gamma) * ~ended):
+    discounts = np.float32(gamma) * ~ended
+    for time, keep in enumerate(discounts if valid is None else np.where(valid, discounts, 1)):
         sums[time] = open_sums + reward[time]
         open_sums = sums[time] * keep
     return sums, open_sums
@@ -157,7 +158,7 @@ class RewardScaler:
 
     def update(self, reward: Array, ended: Array, valid: Array) -> None:
         """[T, N] each."""
-        sums, self.open_sums = discounted_sums(reward, ended, self.open_sums, self._gamma)
+        sums, self.open_sums = discounted_sums(reward, ended, self.open_sums, self._gamma, valid)
         self.normalizer.update(sums.reshape(-1, 1), valid.ravel())
 
     def __call__(self, reward: Operand) -> Operand:

@@ -8,12 +8,14 @@ from typing import Any
 
 from fastrl.buffers.memory import available_memory, require_memory
 from fastrl.checkpoint.files import Checkpoint, open_checkpoint
+from fastrl.config.agents import AgentSettings
 from fastrl.config.base import RunConfig
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.config.settings import NONE
 from fastrl.envs import NO_ENV, Envs, EnvSource, canonical_name, env_family, make_envs
 from fastrl.envs.batched.conventions import is_batched
+from fastrl.envs.names import SELF_PLAY, TEAM
 from fastrl.envs.python_envs import takes_num_envs
 from fastrl.envs.simulator import BatchedEnvError, Cautions
 from fastrl.errors import UsageError
@@ -21,10 +23,12 @@ from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import seeded_globally
+from fastrl.training.agents.zero_sum import MOST_STEPS, is_zero_sum
 from fastrl.training.resources import env_cores
 from fastrl.training.seed_streams import SeedStream
 
-_HAS_PRIVILEGED_KEYS = "mujoco.playground"  # The one such family of EnvPool's.
+# Of EnvPool's families, the one with privileged keys, and those with several agents.
+_FITTED_WHEN_MADE = "mujoco.playground", SELF_PLAY, TEAM
 _FEW_ENVS = 128  # Fewer are made in seconds, and the buffers refuse soon enough by themselves.
 _SAMPLE_SHARE = 16  # At most one in this many is made in order to be measured.
 _MEASURABLE_BYTES = 4_000_000  # Less may just be the allocator's doing.
@@ -35,6 +39,10 @@ class RefitError(Exception):
 
     def __init__(self, job: Job) -> None:
         self.job = job
+
+
+class NeedsSyncError(UsageError):
+    """An async run was asked for what only a sync one can do."""
 
 
 def open_training_envs(job: Job, config: RunConfig | None = None, *, describing: int = 0) -> Envs:
@@ -76,8 +84,10 @@ def open_training_envs(job: Job, config: RunConfig | None = None, *, describing:
     envs.steps = job.first_step
     with ExitStack() as unless_fit:
         unless_fit.enter_context(envs)
-        if fitted := _better_fit(job, envs):
-            if not describing and envs.num_envs == fitted.config.num_envs:
+        if envs.spec.agents:
+            _require_fit_for_agents(job, envs)
+        if fitted := (_fit_for_agents if envs.spec.agents else _better_fit)(job, envs):
+            if not (describing or envs.spec.agents) and envs.num_envs == fitted.config.num_envs:
                 unless_fit.pop_all()  # A factory that counts its calls is not asked again.
                 fitted = replace(fitted, opened_envs=envs)
             raise RefitError(fitted)
@@ -90,11 +100,52 @@ def open_training_envs(job: Job, config: RunConfig | None = None, *, describing:
     return envs
 
 
+def _require_fit_for_agents(job: Job, envs: Envs) -> None:
+    config, name = job.config, envs.name
+    obstacles = {
+        "learning from a dataset": config.is_offline,
+        "Ray workers, as a3c has them": getattr(config, "workers", 0),
+        "torchrun": job.ranks > 1,
+        "her": getattr(config, "her", None),
+    }
+    for what in (what for what, applies in obstacles.items() if applies):
+        raise UsageError(f"{name} has several agents, which rules out {what}")
+    if config.collect == "async":
+        raise NeedsSyncError(
+            f"{name} has several agents, which rules out collect async; "
+            "for more cores, give --env-workers or --env-threads"
+        )
+
+
+def _fit_for_agents(job: Job, envs: Envs) -> Job | None:
+    """With `self_play` decided, and the preset that goes with that."""
+    assert envs.spec.agents
+    asked, fitted = AgentSettings.of(job.config).self_play, job
+    if len(envs.spec.agents.names) < 2 and asked == "on":
+        raise UsageError(f"self-play needs two agents or more, and {envs.name} has one")
+    is_contest = asked == "on" or (asked == "auto" and _has_opponents(job, envs))
+    if layers := job.layers:
+        preset = layers.choose_preset(job.run_spec.env, SELF_PLAY if is_contest else TEAM)
+        fitted = job.layered(preset, actor_keys=_deployable_keys(job, envs.spec.agents.spec))
+    if asked == "auto":
+        fitted = fitted.changed(self_play="on" if is_contest else "off")
+    return fitted if fitted.run_spec != job.run_spec else None
+
+
+def _has_opponents(job: Job, envs: Envs) -> bool:
+    if is_pool(job.env):
+        return env_family(envs.name) == SELF_PLAY
+    limit = min(job.config.max_episode_steps or MOST_STEPS, MOST_STEPS)
+    own: dict[str, Any] = {"seed": 0, "agents": "own", "cautions": envs.cautions}
+    with open_envs(job.env, job.config, 1, max_episode_steps=limit, **own) as probed:
+        return is_zero_sum(probed)
+
+
 def _better_fit(job: Job, envs: Envs) -> Job | None:
     layers, batching = job.layers, envs.batching
     if layers is None:
         return None
-    actor_keys = _deployable_keys(job, envs)
+    actor_keys = _deployable_keys(job, envs.spec)
     if is_pool(job.env) and not actor_keys:
         return None
     num_envs = None
@@ -109,9 +160,9 @@ def _better_fit(job: Job, envs: Envs) -> Job | None:
     return fitted if fitted.run_spec != job.run_spec else None
 
 
-def _deployable_keys(job: Job, envs: Envs) -> tuple[str, ...] | None:
+def _deployable_keys(job: Job, spec: EnvSpec) -> tuple[str, ...] | None:
     """What any preset leaves to the actor, where the env has keys that are privileged."""
-    layers, keys = job.layers, envs.spec.unprivileged_keys()
+    layers, keys = job.layers, spec.unprivileged_keys()
     assert layers
     if not keys or layers.asked_preset == NONE or "actor_keys" in layers.given:
         return None
@@ -127,7 +178,7 @@ def settled(job: Job) -> Job:
     layers, config = job.layers, job.config
     if layers is None or job.env == NO_ENV or isinstance(config, MAMLConfig):
         return replace(job, layers=None)
-    if is_pool(job.env) and env_family(job.run_spec.env) != _HAS_PRIVILEGED_KEYS:
+    if is_pool(job.env) and env_family(job.run_spec.env) not in _FITTED_WHEN_MADE:
         return replace(job, layers=None)
     if layers.asked_preset != NONE or "num_envs" not in layers.given:
         try:
@@ -179,6 +230,7 @@ def open_envs(source: EnvSource, config: RunConfig, num_envs: int, **more: Any) 
         "options": config.env_option,
         "history": config.history,
         "max_episode_steps": config.max_episode_steps,
+        "agents": "global" if config.has_central_critic else "own",
     }
     return make_envs(source, num_envs=num_envs, **settings | more)
 

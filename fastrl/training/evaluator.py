@@ -13,6 +13,7 @@ from fastrl.config.base import RunConfig
 from fastrl.datasets.dataset import Dataset
 from fastrl.datasets.steps import roll_out
 from fastrl.envs import Envs, EnvSource
+from fastrl.envs.agents.joint import INDEX_KEY, seat_spec
 from fastrl.envs.batched.conventions import is_batched
 from fastrl.envs.batched.keeper import Keeper
 from fastrl.envs.gym.resets import ResetOptions
@@ -66,6 +67,7 @@ class EvaluationEnvs:
             "reset_options": reset_options,
             "cautions": cautions or Cautions(),
             "keeper": keeper,
+            "agents": "own",
         }
         if is_pool(source) or is_batched(source) or takes_num_envs(source):
             self._settings["workers"] = 0  # The run may have had them for another environment.
@@ -73,8 +75,8 @@ class EvaluationEnvs:
             count = self._num_envs if takes_num_envs(source) else 1
             seeded = nullcontext() if is_pool(source) else seeded_as_for_training(config)
             with seeded, open_envs(source, config, count, seed=0, **self._settings) as like:
-                _require_same_spec(spec, like)
-        self.episode_limit = like.episode_limit
+                require_same_spec(spec, like.spec, like.name)
+        self.spec, self.name, self.episode_limit = like.spec, like.name, like.episode_limit
         if not (like.episode_limit or like.batching):  # A batched simulator cuts them by itself.
             self._settings["max_episode_steps"] = FALLBACK_EPISODE_LIMIT
 
@@ -114,7 +116,12 @@ def evaluation_envs(
     if has_own or not (kept is job.env or has_tensors):
         second = closing.enter_context(Keeper(beside=job.keeper))
         try:
-            return EvaluationEnvs(spec, source, config, second, cautions=cautions)
+            own = EvaluationEnvs(spec, source, config, second, cautions=cautions)
+            if bool(own.spec.agents) != bool(training and training.spec.agents):
+                raise UsageError(
+                    f"either both {own.name} and the run's env have several agents, or neither"
+                )
+            return own
         except UsageError as error:
             if has_own:
                 raise UsageError(f"for evaluation: {error}") from error
@@ -139,7 +146,7 @@ class Evaluator:
 
     def __call__(self, stream: SeedStream, viewer: Viewer | None = None) -> Evaluation:
         with self._envs.open(stream, viewer) as envs:
-            evaluation = play(self._actor, envs, self._envs.episodes)
+            evaluation = self.play(envs, stream)
         is_cut = not self._envs.episode_limit and FALLBACK_EPISODE_LIMIT in evaluation.lengths
         if is_cut and not self._has_warned:
             self._has_warned = True
@@ -149,6 +156,9 @@ class Evaluator:
                 f"{envs.name} has no known time limit. {remedy}."
             )
         return evaluation
+
+    def play(self, envs: Envs, stream: SeedStream) -> Evaluation:
+        return play(self._actor, envs, self._envs.episodes)
 
 
 def demonstrate(
@@ -165,15 +175,19 @@ def demonstrate(
     rng = SeedStream.ACTOR.rng(config.seed) if sample else None
     policy.allow_recording(config.compile)
     with EvaluationEnvs(policy.spec, env, config, keeper).open(SeedStream.ENVS) as envs:
+        if envs.spec.agents:
+            raise UsageError(f"a dataset holds one agent's episodes, and {envs.name} has several")
         return roll_out(policy, envs, episodes, rng)
 
 
-def _require_same_spec(trained: EnvSpec, envs: Envs) -> None:
+def require_same_spec(trained: EnvSpec, shown: EnvSpec, env: str) -> None:
     """The env may show more than the policy reads."""
-    shown = envs.spec
+    if shown.agents:
+        with_index = INDEX_KEY in trained.fields
+        shown = seat_spec(shown, history=trained.history, with_index=with_index, with_state=False)
     if trained.is_dict == shown.is_dict and trained.fields.keys() <= shown.fields.keys():
         shown = shown.with_only(trained.fields)
     trained, given = trained.with_stacks_as_vectors(), shown.with_stacks_as_vectors()
     for part in "history", "actions", "action_parts", "fields":
         if (ours := getattr(trained, part)) != (theirs := getattr(given, part)):
-            raise UsageError(f"the policy is for the {part} {ours}, but {envs.name} has {theirs}")
+            raise UsageError(f"the policy is for the {part} {ours}, but {env} has {theirs}")

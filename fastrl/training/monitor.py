@@ -4,15 +4,20 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from fastrl.checkpoint.env_calls import RESTART, require_public
 from fastrl.checkpoint.save import Saver
-from fastrl.collect.evaluation import success_rate
+from fastrl.collect.agents.matches import Match
+from fastrl.collect.agents.opponents import copy_of
+from fastrl.collect.evaluation import Evaluation, success_rate
 from fastrl.collect.weights import PolicyCopy
+from fastrl.config.agents import AgentSettings
 from fastrl.envs import Episode
 from fastrl.envs.simulator import own_copy
 from fastrl.errors import UsageError
+from fastrl.nets.policy import Policy
 from fastrl.runs.metrics import MetricsLog
 from fastrl.runs.run import Run, TransitionBatch, overriding
 from fastrl.training.evaluator import Evaluate
@@ -64,6 +69,8 @@ class Monitor:
         self._saving = Period(tenth if config.checkpoint_every is None else config.checkpoint_every)
         self._next_due = 0.0
         self._hints = Hints(loop)
+        has_agents = bool(loop.envs and loop.envs.spec.agents)
+        self._is_self_play = has_agents and AgentSettings.of(config).self_play == "on"
 
         self._callbacks = callbacks = loop.job.callbacks
         self._on_episode = overriding(callbacks, "on_episode")
@@ -213,7 +220,8 @@ class Monitor:
                 self._loop.restart_episodes(seed)
                 self._saver.note_call(RESTART, [seed])
             self.latest_return = evaluation.mean_return
-            self._saver.save_if_best(self._run.policy, evaluation.mean_return)
+            if self._is_best(evaluation):
+                self._saver.save_as_best(self._run.policy, evaluation.mean_return)
             self._stop_at_target()
             for callback in self._callbacks:
                 callback.on_evaluation(self._run, evaluation)
@@ -223,6 +231,25 @@ class Monitor:
         means, keys = evaluation.info_means, self._run.config.log_info
         metrics = evaluation.metrics() | {f"info/{key}": means[key] for key in keys if key in means}
         return {f"eval/{name}": value for name, value in metrics.items()}
+
+    def _is_best(self, evaluation: Evaluation) -> bool:
+        if (best_return := self._saver.best_return) is None:
+            return True
+        if not isinstance(evaluation, Match):
+            return evaluation.mean_return >= best_return
+        # The snapshots grow stronger, so the best so far has to play the present ones too.
+        holder, evaluate = self._title_holder
+        self._saver.load_best(holder)
+        defence = evaluate(SeedStream.PERIODIC_EVALUATION)
+        assert isinstance(defence, Match)
+        return evaluation.standing >= defence.standing
+
+    @cached_property
+    def _title_holder(self) -> tuple[Policy, Evaluate]:
+        policy = copy_of(self._run.policy)
+        evaluate = self._loop.evaluator(policy)
+        assert evaluate
+        return policy, evaluate
 
     def _stop_at_target(self) -> None:
         if self.is_at_target:
@@ -264,6 +291,8 @@ class Monitor:
             "episode/return": statistics.fmean(episode.score for episode in episodes),
             "episode/length": statistics.fmean(episode.length for episode in episodes),
         }
+        if self._is_self_play:  # The mean over its agents is always 0.
+            del metrics["episode/return"]
         if (rate := success_rate(episodes)) is not None:
             metrics["episode/success_rate"] = rate
         return metrics

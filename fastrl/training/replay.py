@@ -18,7 +18,7 @@ from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.cuda.devices import Device
 from fastrl.cuda.placement import OnDevice, Placement
 from fastrl.datasets.dataset import Dataset
-from fastrl.envs import Envs, Step
+from fastrl.envs import Step
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
 from fastrl.nets.action_mapping import ActionMapping
@@ -43,16 +43,15 @@ logger = logging.getLogger(__name__)
 
 
 class EnvFacts(NamedTuple):
-    """Stands in for `Envs` where a buffer is filled from elsewhere."""
-
     name: str
     spec: EnvSpec
     goal_reward: Callable[[], GoalReward | None] = lambda: None
+    transitions_per_step: int = 1  # At most.
 
 
 def make_sampler(
     config: OffPolicyConfig,
-    envs: Envs | EnvFacts,
+    envs: EnvFacts,
     goal_reward: GoalReward | None,
     place: Placement,
     dataset: Dataset | None,
@@ -64,7 +63,8 @@ def make_sampler(
             f"prefill has {stored:,} steps, and buffer_size is {config.buffer_size:,}; raise that"
         )
     # A short run need not ask for memory that it can never fill.
-    needed = min(config.buffer_size, stored + config.steps + config.num_envs * config.window)
+    collected = config.steps * envs.transitions_per_step + config.num_envs * config.window
+    needed = min(config.buffer_size, stored + collected)
     rows, copies = config.batch_size, 2
     if sequencing := config.sequencing:
         rows, copies = sequencing.per_batch(rows) * sequencing.steps, 3
@@ -112,7 +112,7 @@ def _as_large_as_fits(make: _MakeBuffer, config: OffPolicyConfig, needed: int) -
 
 def _make_buffer(
     config: OffPolicyConfig,
-    envs: Envs | EnvFacts,
+    envs: EnvFacts,
     reward: GoalReward | None,
     capacity: int,
     device: Device | str = "cpu",
@@ -152,7 +152,7 @@ def _is_reached(reward: GoalReward, achieved: Array, desired: Array) -> Array:
     return reward(achieved, desired) >= reward(desired, desired)
 
 
-def _hindsight_reward(envs: Envs | EnvFacts, given: GoalReward | None) -> GoalReward:
+def _hindsight_reward(envs: EnvFacts, given: GoalReward | None) -> GoalReward:
     if not envs.spec.has_goals:
         raise UsageError(
             f"her needs observations with an {' and a '.join(GOAL_KEYS)} of one shape and dtype, "

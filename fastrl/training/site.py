@@ -4,18 +4,20 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
+from typing import Any
 
 from fastrl.algorithms.common.learner import GradientHook, Learner
 from fastrl.buffers import ReplayBuffer, RolloutBuffer
 from fastrl.checkpoint.state import parts_of
 from fastrl.collect.actor import Actor, empty_rollout
 from fastrl.collect.asynchronous import AsyncRolloutCollector, AsyncTransitionCollector
-from fastrl.collect.collector import RolloutSource, TransitionSource
+from fastrl.collect.collector import Observe, RolloutSource, TransitionSource
 from fastrl.collect.exploration import ExploringActor
 from fastrl.collect.memory import memory_extras
 from fastrl.collect.on_device import DeviceRolloutCollector, TensorRollout
 from fastrl.collect.synchronous import RolloutCollector, TransitionCollector
 from fastrl.collect.weights import PolicyCopy
+from fastrl.config.base import RunConfig
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.cuda.placement import OnDevice, Placement
@@ -45,6 +47,7 @@ class Site:
     actor_type = Actor  # For rollouts, whose fields follow from its extras.
     gradient_hook: GradientHook | None = None
     steps_envs = True  # Otherwise `envs` only describe those that are elsewhere.
+    agents_per_env = 1
     _stays_on_device = False
 
     def __init__(self, job: Job, closing: ExitStack) -> None:
@@ -56,6 +59,15 @@ class Site:
     def envs(self) -> Envs:
         """Those in this process. They are made on first use, and describe any others."""
         return self.closing.enter_context(open_training_envs(self.job))
+
+    @property
+    def spec(self) -> EnvSpec:
+        """Of what the learner takes for one env."""
+        return self.envs.spec
+
+    def for_learner(self, config: RunConfig) -> Any:
+        """The run's config, as it applies to the learner and its data."""
+        return config
 
     def place_for(self, job: Job, spec: EnvSpec) -> Placement:
         batching = self.envs.batching
@@ -109,7 +121,16 @@ class Site:
             return AsyncTransitionCollector(envs, actor, config, observe, weights)
         if refresh and observe:  # The copy's statistics move at each step, as the learner's do.
             normalizers.inputs.append(weights.policy.inputs)
-        return TransitionCollector(envs, actor, config, observe, refresh)
+        return self._sync_transitions(actor, config, observe, refresh)
+
+    def _sync_transitions(
+        self,
+        actor: Actor,
+        config: OffPolicyConfig,
+        observe: Observe | None,
+        refresh: Callable[[], None] | None,
+    ) -> TransitionSource:
+        return TransitionCollector(self.envs, actor, config, observe, refresh)
 
     def evaluator(self, policy: Policy, envs: EvaluationEnvs) -> Evaluate:
         return Evaluator(policy, envs)

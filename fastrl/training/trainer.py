@@ -17,6 +17,7 @@ from fastrl.checkpoint.initial_weights import take_weights
 from fastrl.checkpoint.save import Saver, deadline_of, restore
 from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.weights import PolicyCopy
+from fastrl.config.agents import AgentSettings
 from fastrl.errors import TrainingError
 from fastrl.runs.folder import FolderLostError, RunFolder, is_full_disk
 from fastrl.runs.machine import describe_machine
@@ -33,7 +34,10 @@ logger = logging.getLogger(__name__)
 def begin(loop: AnyLoop) -> None:
     """What a run does before its first step, and a resumed one does not do again."""
     config = loop.job.config
-    for caution in *config.cautions(), *_image_cautions(loop), *_key_cautions(loop):
+    about_agents = AgentSettings.of(config).agent_cautions(
+        has_agents=bool(loop.envs and loop.envs.spec.agents)
+    )
+    for caution in *config.cautions(), *about_agents, *_image_cautions(loop), *_key_cautions(loop):
         logger.warning(caution)
     if config.init_from is not None:
         source = str(loop.job.anchored(config.init_from))

@@ -93,7 +93,7 @@ def test_both_libraries_are_listed():
         ("gym:CartPole-v1", {"options": {"max_episode_steps": 1}}, "use --max-episode-steps"),
         ("FetchReach-v4", {"info_keys": ["distanse"]}, "did you mean distance"),
         ("CartPole-v1", {"workers": 2}, "gym:CartPole-v1"),
-        ("TicTacToe-v1", {}, "has 2 players"),
+        ("TicTacToe-v1", {}, "has several agents"),
         ("Tetris-v0", {}, "to mask combinations"),
         ("CartPole-v1", {"num_envs": 0}, "num_envs must be"),
         ("CartPole-v1", {"history": 1.5}, "history must be"),

@@ -255,7 +255,9 @@ def layers_of_batch(env: Any) -> list[Any]:
     layers = [env]
     while True:
         own = getattr(layers[-1], "__dict__", {})
-        inner = next((own[name] for name in ("env", "venv", "_env") if name in own), None)
+        inner = next(
+            (own[name] for name in ("env", "venv", "_env", "aec_env") if name in own), None
+        )
         if not hasattr(inner, "step") or any(inner is layer for layer in layers):
             return layers
         layers.append(inner)

@@ -17,7 +17,7 @@ RESERVED_OPTIONS = {
     "seed": "use --seed",
     "env_seed": "use --seed",
     "max_episode_steps": "use --max-episode-steps",
-    "max_num_players": "only one player is supported",
+    "max_num_players": "the id decides that",
     "gym_reset_return_info": "it has no effect here",
 }
 RENDER_OPTIONS = {
@@ -32,6 +32,11 @@ RENDER_OPTIONS = {
 def family_of(env_id: str) -> str:
     """Such as "atari" or "mujoco.dmc"."""
     return registry.specs[env_id][0].removeprefix("envpool.")
+
+
+def has_players(env_id: str) -> bool:
+    """Whether it has more than one."""
+    return registry.specs[env_id][2].get("max_num_players", 1) > 1
 
 
 def own_episode_limit(env_id: str, config: Mapping[str, Any]) -> int | None:
@@ -52,11 +57,6 @@ def pool_settings(
         defaults = envpool.make_spec(env_id).config._asdict()
     except ImportError as error:
         raise UsageError(f"{env_id} cannot run on this machine: {error}") from error
-    if defaults["max_num_players"] > 1:
-        raise UsageError(
-            f"{env_id} has {defaults['max_num_players']} players, "
-            "and fastrl trains on single-player environments only"
-        )
     _check_options(options, defaults | RENDER_OPTIONS)
 
     settings = dict(options)

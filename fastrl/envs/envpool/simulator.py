@@ -4,15 +4,18 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from fastrl.envs.envpool.players import PlayerPool
 from fastrl.envs.envpool.settings import (
     CHEAP_FAMILIES,
     family_of,
+    has_players,
     open_pool,
     own_episode_limit,
     pool_settings,
@@ -91,7 +94,8 @@ class PoolSimulator(Simulator):
         # the next life, and so split a game's score.
         if self._in_flight or (self._has_started and self._has_lives):
             self._seeds = [int(np.random.default_rng(s).integers(2**31)) for s in self._seeds]
-            self._pool = self._open_pool()
+            pool = self._open_pool()
+            self._pool = self._joined(pool) if self.spec.agents else pool
         self._has_started = True
         self._is_cut_short[:] = False
         obs = self.spec.zeros(len(self._ids))
@@ -153,7 +157,7 @@ class PoolSimulator(Simulator):
 
     def info_names(self) -> list[str]:
         names = (name.removeprefix("info.") for name in self._at if name.startswith("info."))
-        return [name for name in names if not name.endswith("env_id")]
+        return [name for name in names if not name.endswith(("env_id", "players.id"))]
 
     def goal_reward(self) -> GoalReward | None:
         return envpool_goal_reward(self._spec_class, self._config)
@@ -223,6 +227,14 @@ class PoolSimulator(Simulator):
             mask_shape = list(pool_spec.state_array_spec.values())[mask_at].shape
             spec = with_mask(spec, abs(int(np.prod(mask_shape))))
             positions[MASK_KEY] = mask_at
+
+        if has_players(self._env_id):
+            self._joined = partial(
+                PlayerPool, own=spec, positions=positions, blank=self.blank_action
+            )
+            self._pool = self._joined(self._pool)
+            spec, positions = self._pool.joint_spec, self._pool.positions
+            self.blank_action = np.zeros(spec.actions.shape, spec.actions.dtype)
 
         self.spec = spec
         self._layout = [

@@ -53,6 +53,9 @@ def _step_once() -> None:
     try:
         pool = envpool.make_gymnasium(env_id, num_envs=1, **options)
         pool.reset()
-        pool.step(np.zeros((1, *pool.action_space.shape)))
+        players = (
+            pool.config["max_num_players"] if "players.action" in pool.spec._action_keys else 1
+        )
+        pool.step(np.zeros((players, *pool.action_space.shape)))
     except Exception as error:
         sys.exit(str(error))

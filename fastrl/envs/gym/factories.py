@@ -11,6 +11,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
+from fastrl.envs.agents.joint import AgentView, refusal
+from fastrl.envs.agents.pettingzoo import joint_env_type
 from fastrl.envs.batched.conventions import is_batched
 from fastrl.envs.names import EnvName
 from fastrl.envs.simulator import BatchedEnvError
@@ -27,6 +29,7 @@ def find_factory(
     max_episode_steps: int | None,
     *,
     renders: bool = False,
+    agents: AgentView = "none",
 ) -> Factory:
     """A function of no arguments, which can be sent to a worker process."""
     if isinstance(source, EnvName):
@@ -36,7 +39,7 @@ def find_factory(
     check_options(source, options)
     if renders:
         options = _with_render_mode(source, options)
-    return functools.partial(call_factory, source, dict(options), max_episode_steps)
+    return functools.partial(call_factory, source, dict(options), max_episode_steps, agents)
 
 
 def with_registrations(factory: Factory) -> Factory:
@@ -103,10 +106,17 @@ def _registered_factory(
 
 
 def call_factory(
-    factory: Callable[..., GymEnv], options: Mapping[str, Any], max_episode_steps: int | None
+    factory: Callable[..., GymEnv],
+    options: Mapping[str, Any],
+    max_episode_steps: int | None,
+    agents: AgentView = "none",
 ) -> GymEnv:
     env = factory(**options)
-    if is_batched(env):
+    if joint_type := joint_env_type(env):
+        if agents == "none":
+            raise refusal("a PettingZoo env")
+        env = joint_type(env, max_episode_steps, with_state=agents == "global")
+    elif is_batched(env):
         error = BatchedEnvError(
             f"{type(env).__name__} is a batched env, which cannot be one of several copies, as "
             "--env-workers and maml need"
@@ -116,7 +126,8 @@ def call_factory(
     if not isinstance(env, gymnasium.Env):
         is_old = any(base.__module__ == "gym.core" for base in type(env).__mro__)
         raise UsageError(
-            f"the factory must return a gymnasium.Env or a batched env, not {type(env).__name__}"
+            "the factory must return a gymnasium.Env, a PettingZoo env or a batched env, "
+            f"not {type(env).__name__}"
             + ("; it is of the old gym package, which Shimmy can wrap" if is_old else "")
         )
     return TimeLimit(env, max_episode_steps) if max_episode_steps else env

@@ -11,6 +11,8 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from fastrl.envs.agents.pettingzoo import JointEnv
+from fastrl.envs.agents.reader import JointReader
 from fastrl.envs.batched.conventions import call_on
 from fastrl.envs.families import family_of_env
 from fastrl.envs.goals import OwnGoalReward
@@ -81,7 +83,7 @@ class GymGroup(Simulator):
         self._keeps_info = self._keeps_final_info = False
         self._early: Outcome | None = None  # A step that had to be taken before a call.
         self._envs: list[GymEnv] = []
-        self._readers: list[ObservationReader] = []
+        self._readers: list[ObservationReader | JointReader] = []
         self._has_ended = [False] * len(seeds)
         self._sent: list[tuple[Array, Array | None]] = []
         self._closing = contextlib.ExitStack()
@@ -244,9 +246,9 @@ class GymGroup(Simulator):
         for row, seed in enumerate(seeds):
             self._streams.seed(row, seed + 2**31)  # Environments' seeds are below that.
             env = factory()
-            if id(env.unwrapped) in simulations:
+            if _identity(env) in simulations:
                 raise UsageError("the factory must return a new environment on every call")
-            simulations.add(id(env.unwrapped))
+            simulations.add(_identity(env))
             self._envs.append(env)
             self._adopt(env)
 
@@ -257,7 +259,7 @@ class GymGroup(Simulator):
             first = env.reset(seed=seed)
             if fault := fault_in_reset(first):
                 raise TrainingError(fault)
-            reader = ObservationReader(env, *first, self._name, self._cautions)
+            reader = self._reader_for(env, *first)
             self._readers.append(reader)
             if row == 0:
                 self.spec, self._plain_shape = reader.spec, reader.plain_shape
@@ -269,6 +271,11 @@ class GymGroup(Simulator):
             if row == 0:
                 reader.audit(obs, row, *first, ended=False)
         return obs
+
+    def _reader_for(self, env: GymEnv, obs: Any, info: Info) -> ObservationReader | JointReader:
+        if isinstance(core := env.unwrapped, JointEnv):
+            return JointReader(core, obs, self._name, self._cautions)
+        return ObservationReader(env, obs, info, self._name, self._cautions)
 
     def _begin_audit(self, count: int) -> int:
         """Gives the row whose turn it is."""
@@ -285,12 +292,12 @@ class GymGroup(Simulator):
         return self._audits % count
 
     def _adopt(self, env: GymEnv) -> None:
-        kinds: list[type] = [type(layer) for layer in layers_of(env)]
+        kinds: list[type] = [type(layer) for layer in (*layers_of(env), _simulation(env))]
         self._streams.is_expected |= any(map(mentions_random, kinds))
         for doubt in doubts_about(env):
             self._cautions.warn(doubt, f"{self._name} {doubt}")
-        if _owners.setdefault(id(env.unwrapped), self) is self:
-            self._closing.callback(_owners.pop, id(env.unwrapped), None)
+        if _owners.setdefault(_identity(env), self) is self:
+            self._closing.callback(_owners.pop, _identity(env), None)
             self._closing.callback(env.close)
         else:  # Its owner goes on to use it, and closes it.
             self._cautions.warn(
@@ -305,6 +312,15 @@ class GymGroup(Simulator):
             self._info_names[key] = None
             if key in out:
                 out[key][row] = info_number(key, value)
+
+
+def _simulation(env: GymEnv) -> object:
+    core = env.unwrapped
+    return core.env.unwrapped if isinstance(core, JointEnv) else core
+
+
+def _identity(env: GymEnv) -> int:
+    return id(_simulation(env))
 
 
 def _seed_what_is_unseeded(env: GymEnv, seed: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Generic, Never, TypeAlias, TypeVar
 
 import torch
@@ -58,11 +59,14 @@ class Loop(Generic[LearnerT]):
         spec = spec_to_learn(spec, job)
         run_spec.algorithm.require_fit(spec, run_spec.env)
         self.job, self._closing = job, closing
+        self.learner_config = config = site.for_learner(config) if site else config
         self.spec = spec
         self.collector: Collector[Never, object] = Collector()
         self.env_cores = env_cores = site.envs.cores if site else 0
         self._gradient_hook = site.gradient_hook if site else None
-        self.place = site.place_for(job, spec) if site else choose_placement(job, spec)
+        self.place = (site.place_for if site else choose_placement)(
+            replace(job, run_spec=replace(run_spec, config=config)), spec
+        )
         self.compiler = Compiler(config.compile, self.place)
         self._gpus = [self.place.device] if self.place.device.type == "cuda" else []
         threads = learner_threads(config, spec, env_cores, self.place)
@@ -78,7 +82,7 @@ class Loop(Generic[LearnerT]):
 
     def make_learner(self, data: LearnerData, sampler: BatchSampler | None = None) -> None:
         """Sets `normalizers`, and `learner` over the `data` that this or `sampler` refills."""
-        config, learner_type = self.job.config, self.job.learner_type
+        config, learner_type = self.learner_config, self.job.learner_type
         if not hasattr(learner_type, "saved"):  # Or it would resume with new weights.
             raise UsageError(f"{learner_type.__name__} must list what checkpoints hold in `saved`")
         if config.sequencing and not self.job.has_shipped_learner:
@@ -227,8 +231,11 @@ def prepared(job: Job, make: Callable[[Job, ExitStack], AnyLoop]) -> Iterator[An
 
 def _require_watchable(loop: AnyLoop) -> None:
     records = loop.job.config.record_from is not None
-    if loop.envs is None and (records or overriding(loop.job.callbacks, "on_transitions")):
+    if records or overriding(loop.job.callbacks, "on_transitions"):
         what = "record_from" if records else "on_transitions"
-        raise UsageError(f"{what} needs a run that steps its own environments in this process")
+        if loop.envs is None:
+            raise UsageError(f"{what} needs a run that steps its own environments in this process")
+        if loop.envs.spec.agents:
+            raise UsageError(f"{what} is for envs with one agent, and {loop.envs.name} has several")
     if records:
         require_writable(loop.spec)

@@ -76,7 +76,9 @@ class OfflineLoop(DatasetLoop):
         super().__init__(job, closing, dataset, config.dataset)
         rows = max(len(dataset), config.n_step)
         whole = replace(config, num_envs=1, collect="sync", buffer_size=rows)
-        facts = envs or EnvFacts(f"the dataset {config.dataset}", dataset.spec)
+        facts = EnvFacts(f"the dataset {config.dataset}", dataset.spec)
+        if envs:
+            facts = EnvFacts(envs.name, envs.spec, envs.goal_reward)
         self._sampler = sampler = make_sampler(whole, facts, job.goal_reward, self.place, dataset)
         self.make_learner(sampler.transitions, sampler)
         standardize_by(self.normalizers, dataset)

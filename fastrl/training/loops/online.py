@@ -14,17 +14,15 @@ from fastrl.nets.policy import Policy
 from fastrl.runs.job import Job
 from fastrl.saved import Saved
 from fastrl.spec import Observations
+from fastrl.training.agents.site import AgentSite
+from fastrl.training.environments import NeedsSyncError
 from fastrl.training.evaluator import Evaluate, evaluation_envs
 from fastrl.training.loops.base import LearnerT, Loop
-from fastrl.training.replay import make_sampler, standardize_by
+from fastrl.training.replay import EnvFacts, make_sampler, standardize_by
 from fastrl.training.site import Site
 
 _LEAST_ROW_BYTES = 16
 _EPISODES_BETWEEN_RESTARTS, _USUAL_EPISODE_LIMIT = 4, 250
-
-
-class CannotPauseError(UsageError):
-    """An async run was asked to evaluate on the env that it trains on."""
 
 
 class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
@@ -35,8 +33,8 @@ class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
     _episodes_at_restart = 0
 
     def __init__(self, job: Job, site: Site) -> None:
-        self.site = site
-        super().__init__(job, site.closing, site.envs.spec, site)
+        self.site = site = AgentSite(site) if site.envs.spec.agents else site
+        super().__init__(job, site.closing, site.spec, site)
 
     def use(self, collector: Collector[Out, Result]) -> None:
         self.collector, self.envs = collector, collector.envs
@@ -53,7 +51,7 @@ class EnvLoop(Loop[LearnerT], Generic[LearnerT, Out, Result]):
         )
         if self.evaluation_envs.is_shared and self.site.steps_envs:
             if config.collect == "async" and config.eval_every != 0:
-                raise CannotPauseError(
+                raise NeedsSyncError(
                     f"evaluation shares {envs.name} with training, which an async run cannot "
                     "pause; give an --eval-env, --eval-every 0, or --collect sync"
                 )
@@ -87,11 +85,13 @@ class OnPolicyLoop(EnvLoop[OnPolicyLearner, RolloutBuffer, Observations]):
 
     def __init__(self, job: Job, site: Site) -> None:
         assert isinstance(job.config, RolloutConfig)
-        self._config = config = job.config
         # Before the envs are made, which can take long.
-        least = config.horizon * config.num_envs * _LEAST_ROW_BYTES
-        require_memory(least, f"a rollout of {config.horizon:,} steps")
+        least = job.config.horizon * job.config.num_envs * _LEAST_ROW_BYTES
+        require_memory(least, f"a rollout of {job.config.horizon:,} steps")
         super().__init__(job, site)
+        assert isinstance(self.learner_config, RolloutConfig)
+        site, config = self.site, self.learner_config
+        self._config = config
         is_ready = job.has_shipped_learner or getattr(job.learner_type, "reads_final_obs", False)
         if site.envs.resets_at_once and not is_ready:
             raise UsageError(
@@ -122,10 +122,12 @@ class OnPolicyLoop(EnvLoop[OnPolicyLearner, RolloutBuffer, Observations]):
 class OffPolicyLoop(EnvLoop[OffPolicyLearner, TransitionWriter, None]):
     def __init__(self, job: Job, site: Site) -> None:
         super().__init__(job, site)
-        assert isinstance(job.config, OffPolicyConfig)
-        self._config = config = job.config
+        assert isinstance(self.learner_config, OffPolicyConfig)
+        site, config = self.site, self.learner_config
+        self._config = config
         prefill = None if config.prefill is None else read_dataset(config.prefill, self.spec)
-        sampler = make_sampler(config, site.envs, job.goal_reward, self.place, prefill)
+        facts = EnvFacts(site.envs.name, site.spec, site.envs.goal_reward, site.agents_per_env)
+        sampler = make_sampler(config, facts, job.goal_reward, self.place, prefill)
         self._sampler, self.buffer = sampler, sampler.buffer
         self.make_learner(sampler.transitions, sampler)
         if prefill is not None:

@@ -1,0 +1,1 @@
+"""Acting and collecting where each env has several agents, which may take turns."""

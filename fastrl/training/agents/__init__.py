@@ -1,0 +1,1 @@
+"""The site and the evaluator of a run whose envs have several agents."""
