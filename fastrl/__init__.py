@@ -12,17 +12,20 @@ if TYPE_CHECKING:
         adapt,
         evaluate,
         export,
+        load_critic,
         load_policy,
         record_dataset,
         record_video,
     )
+    from fastrl.api.trainer import Trainer
     from fastrl.api.training import resume, train
+    from fastrl.checkpoint.critic import Critic
     from fastrl.collect.evaluation import Evaluation
     from fastrl.datasets.loading import load_dataset
     from fastrl.envs import Episode
     from fastrl.experiments.seeds import Group
     from fastrl.meta.tasks import Tasks
-    from fastrl.nets.policy import Policy
+    from fastrl.nets.policy import ActionDistribution, Policy
     from fastrl.runs.run import Callback, Run, TransitionBatch
 
 # These import torch, which the buffers and `--help` do without.
@@ -32,6 +35,7 @@ _IMPORTED_LATE = {
         "adapt",
         "evaluate",
         "export",
+        "load_critic",
         "load_policy",
         "record_dataset",
         "record_video",
@@ -42,18 +46,23 @@ _IMPORTED_LATE = {
     "envs": ("Episode",),
     "meta.tasks": ("Tasks",),
     "experiments.seeds": ("Group",),
-    "nets.policy": ("Policy",),
+    "nets.policy": ("ActionDistribution", "Policy"),
+    "api.trainer": ("Trainer",),
+    "checkpoint.critic": ("Critic",),
     "runs.run": ("Callback", "Run", "TransitionBatch"),
 }
 
 __all__ = [
+    "ActionDistribution",
     "Callback",
+    "Critic",
     "Episode",
     "Evaluation",
     "Group",
     "Policy",
     "Run",
     "Tasks",
+    "Trainer",
     "TrainingError",
     "TransitionBatch",
     "UsageError",
@@ -61,6 +70,7 @@ __all__ = [
     "adapt",
     "evaluate",
     "export",
+    "load_critic",
     "load_dataset",
     "load_policy",
     "record_dataset",

@@ -61,11 +61,14 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        extra = _EXTRAS[module.partition(".")[0]]
-        raise UsageError(
-            f"this needs {error.name}, which comes with fastrl's {extra} extra; "
-            f"in a checkout: pip install '.[{extra}]'"
-        ) from error
+        raise lacking_extra(str(error.name), _EXTRAS[module.partition(".")[0]]) from error
+
+
+def lacking_extra(library: str, extra: str) -> UsageError:
+    return UsageError(
+        f"this needs {library}, which comes with fastrl's {extra} extra; "
+        f"in a checkout: pip install '.[{extra}]'"
+    )
 
 
 def first_line(error: Exception) -> str:

@@ -4,9 +4,12 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import cast
 
 from fastrl.algorithms.a2c import A2C
 from fastrl.algorithms.bc import BC
+from fastrl.algorithms.common.extension import Extensible
 from fastrl.algorithms.cql import CQL
 from fastrl.algorithms.dqn import DQN
 from fastrl.algorithms.ppo import PPO
@@ -47,7 +50,7 @@ from fastrl.training.loops.base import AnyLoop, prepared
 from fastrl.training.loops.offline import CloningLoop, OfflineLoop
 from fastrl.training.loops.online import OffPolicyLoop, OnPolicyLoop
 from fastrl.training.site import Site
-from fastrl.training.trainer import begin, train_loop
+from fastrl.training.trainer import Training, begin, training_of
 
 _LEARNERS: dict[type, type] = {
     **{A2CConfig: A2C, PPOConfig: PPO, VPGConfig: VPG, TRPOConfig: TRPO, REPSConfig: REPS},
@@ -58,9 +61,20 @@ _LEARNERS: dict[type, type] = {
 
 def learner_type(algorithm: Algorithm, config: RunConfig) -> type:
     if isinstance(algorithm.learner, str):
-        return pkgutil.resolve_name(algorithm.learner)
-    if algorithm.learner is not None:
-        return algorithm.learner
+        algorithm = replace(algorithm, learner=pkgutil.resolve_name(algorithm.learner))
+    if isinstance(own := algorithm.learner, type) and issubclass(own, Extensible):
+        # Or a setting that chooses another learner, such as quantiles, would be passed over.
+        wanted = learner_type(replace(algorithm, learner=None), config)
+        if (
+            next(base for base in own.__mro__ if base.__module__.startswith("fastrl."))
+            is not wanted
+        ):
+            raise UsageError(
+                f"the settings of {algorithm.name} call for {wanted.__name__}, which "
+                f"{own.__name__} must then derive from directly"
+            )
+    if own is not None:
+        return cast(type, own)
     if isinstance(config, SACConfig) and config.value_network:
         return ValueSAC
     if isinstance(config, SACConfig) and config.has_quantiles:
@@ -114,30 +128,39 @@ def launch(job: Job, train: Callable[[Job], Run]) -> Run:
     return train(job) if launched_ranks() == 1 else on_all_ranks(job, train)
 
 
-def run_job(job: Job, out: str | os.PathLike[str] | None) -> Run:
+@contextmanager
+def new_training(job: Job, out: str | os.PathLike[str] | None) -> Iterator[Training]:
     """The folder is made last, so that a mistake in the set-up leaves nothing behind."""
     if out is not None:
         RunFolder.require_free(out)
     with open_loop(job) as loop:
         begin(loop)
-        with RunFolder.created(out, loop.job.run_spec, job.directory) as folder:
-            return train_loop(loop, folder, Saver(folder, loop), resumed=False)
+        with (
+            RunFolder.created(out, loop.job.run_spec, job.directory) as folder,
+            training_of(loop, Saver(folder, loop), resumed=False) as training,
+        ):
+            yield training
 
 
-def resume_job(job: Job, folder: RunFolder, *, fresh_episodes: bool = False) -> Run:
+@contextmanager
+def resumed_training(
+    job: Job, folder: RunFolder, *, fresh_episodes: bool = False
+) -> Iterator[Training | Run]:
+    """It gives the run itself, if that has ended already."""
     folder = RunFolder(job.anchored(folder.path))
     with folder.locked(), job.with_keeper() as job, ExitStack() as closing:
         if ended := ended_run(job, folder):
-            return ended
-        if folder.resumable():
+            yield ended
+        elif folder.resumable():
             stored, loop, saver = restore_newest(job, folder, open_loop, closing, fresh_episodes)
             complete_save(job, folder, stored)
-            return train_loop(loop, folder, saver, stored)
-        if folder.checkpoint("last").exists():
+            yield closing.enter_context(training_of(loop, saver, stored))
+        elif folder.checkpoint("last").exists():
             raise UsageError(
                 f"{folder.path} holds a policy, but no checkpoint to resume from; "
                 "--init-from starts a new run from that"
             )
-        loop = closing.enter_context(open_loop(job))  # It never reached a checkpoint.
-        begin(loop)
-        return train_loop(loop, folder, Saver(folder, loop))
+        else:  # It never reached a checkpoint.
+            loop = closing.enter_context(open_loop(job))
+            begin(loop)
+            yield closing.enter_context(training_of(loop, Saver(folder, loop)))

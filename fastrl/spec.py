@@ -87,6 +87,13 @@ class BoxActions:
         with np.errstate(over="ignore"):
             return np.subtract(self.high, self.low) < np.finfo(np.float32).max
 
+    def float32_bounds(self) -> tuple[Array, Array]:
+        """The widest that lie within the real ones."""
+        with np.errstate(over="ignore"):
+            low, high = np.array([self.low, self.high], np.float32)
+        low = np.where(low < self.low, np.nextafter(low, np.float32(np.inf)), low)
+        return low, np.where(high > self.high, np.nextafter(high, np.float32(-np.inf)), high)
+
     def to_env(self, values: Array) -> Array:
         """[N, width] -> [N, *shape], within the bounds, as the environment accepts them."""
         actions = np.clip(values, self.low, self.high)

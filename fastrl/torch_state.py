@@ -9,7 +9,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -70,6 +70,37 @@ def seeded_globally(seed: int, device: str | torch.device = "cpu") -> AbstractCo
         lambda value: torch.cuda.set_rng_state(value, device),
         state,
     )
+
+
+class HeldState:
+    """What a run has changed of torch's, which it gives back while the user's loop has a turn."""
+
+    def __init__(self) -> None:
+        self._changes: list[Callable[[], AbstractContextManager[None]]] = []
+        self._seeded: dict[torch.Generator, torch.Tensor | None] = {}
+        self._stack = ExitStack()
+
+    def hold(self, change: Callable[[], AbstractContextManager[None]]) -> None:
+        self._stack.enter_context(change())
+        self._changes.append(change)
+
+    def seed_globally(self, seed: int, gpu: torch.device | None = None) -> None:
+        self.hold(lambda: seeded_globally(seed, gpu or "cpu"))
+        own = torch.cuda.default_generators[gpu.index] if gpu else torch.default_generator
+        self._seeded[own] = None
+
+    def release(self) -> None:
+        with LOCK:
+            self._seeded = {generator: generator.get_state() for generator in self._seeded}
+        self._stack.close()
+
+    def regain(self) -> None:
+        for change in self._changes:
+            self._stack.enter_context(change())
+        with LOCK:
+            for generator, state in self._seeded.items():
+                assert state is not None
+                generator.set_state(state)
 
 
 def current_generator() -> torch.Generator:

@@ -17,12 +17,13 @@ from torch import Tensor
 
 from fastrl.algorithms.common.actor_critic import ActorCritic
 from fastrl.algorithms.common.advantages import AdvantageEstimator
+from fastrl.algorithms.common.extension import EXTENSION, Extensible, Extension
 from fastrl.algorithms.common.learner import GradientStep, Setup, learning_rates, require_same_shape
 from fastrl.algorithms.common.samples import DeviceRollout
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import A2CConfig
 from fastrl.nets.trunk import training_mode
-from fastrl.optim import Knobs, Meter, minimize
+from fastrl.optim import Knobs, Meter
 from fastrl.saved import Saved
 from fastrl.spec import Observations
 
@@ -33,8 +34,11 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
     return -log_prob * advantage
 
 
-class A2C:
-    saved: Saved = ("network", "estimator", "meter", "gradient_steps")
+class A2C(Extensible):
+    """For an `A2CConfig`. Its `network.value(obs)` is V."""
+
+    config: A2CConfig
+    saved: Saved = ("network", "estimator", "meter", "gradient_steps", EXTENSION)
 
     def __init__(self, config: A2CConfig, setup: Setup, rollout: RolloutBuffer) -> None:
         self.config = config
@@ -52,6 +56,8 @@ class A2C:
         self.knobs = Knobs(place, value_coef=config.value_coef, entropy_coef=config.entropy_coef)
         self.meter = Meter("policy_loss", "value_loss", "entropy", "grad_norm", place=place)
         self.gradient_steps = 0
+        self.extension = Extension(self, setup, *self.network.optimizers)
+        self.estimator.intrinsic_rewards = self.extension.rewards_for(self.rollout)
         step = GradientStep(self._gradient_step, self.network.optimizers, self.meter)
         self._compiled_step = setup.compile_gradient_step(step)
 
@@ -65,11 +71,14 @@ class A2C:
         critic = batch.mean((value - batch.target).square())
         entropy = batch.mean(distribution.entropy())
         loss = actor + knobs.value_coef * critic - knobs.entropy_coef * entropy
-        grad_norm = minimize(loss, *self.network.optimizers)
+        grad_norm = self.extension.minimize(
+            loss, *self.network.optimizers, batch=batch, output=distribution
+        )
         self.meter.add(policy_loss=actor, value_loss=critic, entropy=entropy, grad_norm=grad_norm)
 
     def update(self, last_obs: Observations, progress: float) -> None:
         self.network.follow_schedules(progress)
+        self.extension.follow_schedule(progress)
         self.estimator.refresh(last_obs)
         self._compiled_step()
         self.gradient_steps += 1

@@ -30,6 +30,7 @@ import torch
 from torch import Tensor
 
 from fastrl.algorithms.common.distributional import expectation
+from fastrl.algorithms.common.extension import EXTENSION, Extensible, Extension
 from fastrl.algorithms.common.learner import Setup, learning_rates
 from fastrl.algorithms.common.temporal_difference import (
     CategoricalTD,
@@ -42,7 +43,7 @@ from fastrl.nets.inputs import Tensors
 from fastrl.nets.noisy import perturbed
 from fastrl.nets.policy import Policy
 from fastrl.nets.trunk import training_mode
-from fastrl.optim import Knobs, Meter, Optimizer, Target, minimize
+from fastrl.optim import Knobs, Meter, Optimizer, Target
 from fastrl.saved import Saved, SavedKey
 
 
@@ -59,10 +60,14 @@ def _make_q_network(config: DQNConfig, setup: Setup) -> Policy:
     return make(config, "atoms", atoms=atoms, min_return=low, max_return=high)
 
 
-class DQN:
+class DQN(Extensible):
+    """For a `DQNConfig`. Its `policy(obs).values` is Q."""
+
+    config: DQNConfig
     saved: Saved = (
         *("policy", "optimizer", "target", "meter", "gradient_steps", "_target_updates"),
         SavedKey("categorical", optional=True),
+        EXTENSION,
     )
 
     def __init__(self, config: DQNConfig, setup: Setup, batch: Transitions) -> None:
@@ -83,7 +88,8 @@ class DQN:
         self.meter = Meter("critic_loss", "q", "grad_norm", place=place)
         self.gradient_steps = 0
         self._target_updates = 0
-        self._compiled_step = setup.compile(self._gradient_step)
+        self.extension = Extension(self, setup, self.optimizer)
+        self._compiled_step = setup.compile(self.extension.rewarding(self._gradient_step, batch))
 
     def _ask(self, network: Policy, obs: Tensors, draw: int) -> ActionValues:
         with perturbed(None if self.noise is None else self.noise.tensor[draw]):
@@ -117,14 +123,15 @@ class DQN:
         with training_mode(self.policy):
             values = self._ask(self.policy, self.batch.obs, draw=0)
         loss, q = self._loss(values, *after)
-        norm = minimize(loss, self.optimizer)
+        norm = self.extension.minimize(loss, self.optimizer, batch=self.batch, output=values)
         self.meter.add(critic_loss=loss, q=self.batch.mean(q), grad_norm=norm)
         if self.config.target_every is None:
             self.target.follow(self.knobs.tau)
 
     def begin_burst(self, env_steps: int) -> None:
         config = self.config
-        self.optimizer.follow_schedule(config.progress_at(env_steps))
+        for follower in self.optimizer, self.extension:
+            follower.follow_schedule(config.progress_at(env_steps))
         if config.target_every and env_steps // config.target_every > self._target_updates:
             self._target_updates = env_steps // config.target_every
             self.target.follow(self.knobs.tau)

@@ -23,13 +23,14 @@ from torch import Tensor
 
 from fastrl.algorithms.common.actor_critic import ActorCritic
 from fastrl.algorithms.common.advantages import AdvantageEstimator
+from fastrl.algorithms.common.extension import EXTENSION, Extensible, Extension
 from fastrl.algorithms.common.learner import GradientStep, Setup, learning_rates, require_same_shape
 from fastrl.algorithms.common.samples import DeviceRollout, RowSampler
 from fastrl.buffers.rollout import RolloutBuffer
 from fastrl.config.on_policy import PPOConfig
 from fastrl.config.optimizer import scheduled
 from fastrl.nets.trunk import training_mode
-from fastrl.optim import Knobs, Meter, minimize
+from fastrl.optim import Knobs, Meter
 from fastrl.saved import Saved
 from fastrl.spec import Observations
 
@@ -67,8 +68,11 @@ def adapted_lr(lr: float, kl: float, desired_kl: float) -> float:
     return lr
 
 
-class PPO:
-    saved: Saved = ("network", "estimator", "meter", "gradient_steps")
+class PPO(Extensible):
+    """For a `PPOConfig`. Its `network.value(obs)` is V."""
+
+    config: PPOConfig
+    saved: Saved = ("network", "estimator", "meter", "gradient_steps", EXTENSION)
 
     def __init__(self, config: PPOConfig, setup: Setup, rollout: RolloutBuffer) -> None:
         self.config = config
@@ -90,6 +94,8 @@ class PPO:
         self.meter = Meter(*names, place=place)
         self.sampler = RowSampler(self.rollout, config.minibatch_size, setup.rng, place)
         self.gradient_steps = 0
+        self.extension = Extension(self, setup, *self.network.optimizers)
+        self.estimator.intrinsic_rewards = self.extension.rewards_for(self.rollout)
         step = GradientStep(self._gradient_step, self.network.optimizers, self.meter, self.sampler)
         self._compiled_step = setup.compile_gradient_step(step)
 
@@ -105,18 +111,22 @@ class PPO:
         critic = batch.mean(value_loss(value, batch.value, batch.target, clip=value_clip))
         entropy = batch.mean(distribution.entropy())
         loss = actor + knobs.value_coef * critic - knobs.entropy_coef * entropy
+        norm = self.extension.minimize(
+            loss, *self.network.optimizers, batch=batch, output=distribution
+        )
         self.meter.add(
             policy_loss=actor,
             value_loss=critic,
             entropy=entropy,
             kl=batch.mean(approximate_kl(log_ratio)),
             clipped=batch.mean(((log_ratio.exp() - 1).abs() > knobs.clip).float()),
-            grad_norm=minimize(loss, *self.network.optimizers),
+            grad_norm=norm,
         )
 
     def update(self, last_obs: Observations, progress: float) -> None:
         config = self.config
         self.network.follow_schedules(progress)
+        self.extension.follow_schedule(progress)
         self.knobs.set("clip", scheduled(config.clip, config.clip_schedule, progress))
         self.estimator.refresh(last_obs)
         adapting = [each for each in self.network.optimizers if each.config.schedule == "adaptive"]

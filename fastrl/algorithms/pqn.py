@@ -19,6 +19,7 @@ The gradient step is recorded once, so a `print` or a Python `if` in it runs onl
 from torch import Tensor
 
 from fastrl.algorithms.common.advantages import AdvantageEstimator
+from fastrl.algorithms.common.extension import EXTENSION, Extensible, Extension
 from fastrl.algorithms.common.learner import GradientStep, Setup, learning_rates
 from fastrl.algorithms.common.samples import DeviceRollout, RowSampler
 from fastrl.buffers.rollout import RolloutBuffer
@@ -27,13 +28,16 @@ from fastrl.nets.batch_norm import settle_batch_statistics
 from fastrl.nets.heads import EpsilonGreedyHead
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.trunk import training_mode
-from fastrl.optim import Meter, Optimizer, minimize
+from fastrl.optim import Meter, Optimizer
 from fastrl.saved import Saved
 from fastrl.spec import Observations
 
 
-class PQN:
-    saved: Saved = ("policy", "optimizer", "estimator", "meter", "gradient_steps")
+class PQN(Extensible):
+    """For a `PQNConfig`. Its `policy(obs).values` is Q."""
+
+    config: PQNConfig
+    saved: Saved = ("policy", "optimizer", "estimator", "meter", "gradient_steps", EXTENSION)
     critic = None
 
     def __init__(self, config: PQNConfig, setup: Setup, rollout: RolloutBuffer) -> None:
@@ -52,6 +56,8 @@ class PQN:
         self.meter = Meter("critic_loss", "q", "grad_norm", place=place)
         self.sampler = RowSampler(self.rollout, config.minibatch_size, setup.rng, place)
         self.gradient_steps = 0
+        self.extension = Extension(self, setup, self.optimizer)
+        self.estimator.intrinsic_rewards = self.extension.rewards_for(self.rollout)
         step = GradientStep(self._gradient_step, [self.optimizer], self.meter, self.sampler)
         self._compiled_step = setup.compile_gradient_step(step)
 
@@ -62,13 +68,16 @@ class PQN:
     def _gradient_step(self) -> None:
         batch = self.sampler.minibatch()
         with training_mode(self.policy):
-            q = self.policy(batch.obs).of(batch.action)
+            values = self.policy(batch.obs)
+        q = values.of(batch.action)
         loss = batch.mean((q - batch.target).square()) / 2
-        self.meter.add(critic_loss=loss, q=batch.mean(q), grad_norm=minimize(loss, self.optimizer))
+        norm = self.extension.minimize(loss, self.optimizer, batch=batch, output=values)
+        self.meter.add(critic_loss=loss, q=batch.mean(q), grad_norm=norm)
 
     def update(self, last_obs: Observations, progress: float) -> None:
         config = self.config
         self.optimizer.follow_schedule(progress)
+        self.extension.follow_schedule(progress)
         self.estimator.refresh(last_obs)
         self.gradient_steps += self.sampler.run(self._compiled_step, config.epochs)
         self.meter.require_finite()

@@ -26,6 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastrl.algorithms.common.extension import EXTENSION, Extensible, Extension
 from fastrl.algorithms.common.learner import Setup, learning_rates, require_same_shape
 from fastrl.algorithms.common.temporal_difference import TemporalDifference, Transitions
 from fastrl.config.continuous import MaxEntropyConfig
@@ -49,10 +50,13 @@ def temperature_loss(log_temperature: Tensor, log_prob: Tensor, *, entropy: Tens
     return -log_temperature * (log_prob.detach() + entropy)
 
 
-class SAC:
+class SAC(Extensible):
+    """For a `SACConfig`. Its `critics(critics.inputs(obs), action)` is a list of Qs."""
+
+    config: MaxEntropyConfig
     saved: Saved = (
         *("policy", "critics", "log_temperature", "target"),
-        *("optimizers", "meter", "gradient_steps"),
+        *("optimizers", "meter", "gradient_steps", EXTENSION),
     )
     metric_names: tuple[str, ...] = ("critic_loss", "q", "policy_loss", "entropy", "temperature")
     entropy_per_action = -1.0  # The target for each dimension, unless one is given.
@@ -82,6 +86,7 @@ class SAC:
         self.noise = place.feed(np.zeros((2, *batch.action.shape), np.float32))
         self.meter = Meter(*self.metric_names, place=place)
         self.gradient_steps = 0
+        self.extension = Extension(self, setup, *self.optimizers)
         self._compiled_step = self._compile(setup)
 
     def _make_networks(self, setup: Setup) -> tuple[Policy, Critics]:
@@ -95,7 +100,7 @@ class SAC:
         return Target(self.critics, self.critic_optimizer)
 
     def _compile(self, setup: Setup) -> Update:
-        return setup.compile(self._gradient_step)
+        return setup.compile(self.extension.rewarding(self._gradient_step, self.batch))
 
     @property
     def _temperature(self) -> Tensor:
@@ -130,18 +135,25 @@ class SAC:
 
     def _train_critics(self) -> dict[str, Tensor]:
         loss, q = self._critic_loss()
-        minimize(loss, self.critic_optimizer)
+        self.extension.minimize(loss, self.critic_optimizer, batch=self.batch, only="critic")
         return {"critic_loss": loss, "q": self.batch.mean(q)}
 
     def _train_actor(self) -> tuple[dict[str, Tensor], Tensor]:
         """Gives its metrics, and the soft values [B] of the batch's observations."""
         batch, temperature = self.batch, self._temperature
         with training_mode(self.policy):
-            action, log_prob = self.policy(batch.obs).sample(self.noise.tensor[0])
+            distribution = self.policy(batch.obs)
+        action, log_prob = distribution.sample(self.noise.tensor[0])
         q = self._q(self.critics.inputs(batch.obs), action)
         value = soft_value(q, log_prob, temperature=temperature)
         metrics = {"policy_loss": -batch.mean(value), "entropy": -batch.mean(log_prob)}
-        minimize(metrics["policy_loss"], self.actor_optimizer)
+        self.extension.minimize(
+            metrics["policy_loss"],
+            self.actor_optimizer,
+            batch=batch,
+            output=distribution,
+            only="policy",
+        )
 
         if self.config.learn_temperature:
             entropy = self.knobs.target_entropy
@@ -150,8 +162,10 @@ class SAC:
         return metrics | {"temperature": temperature}, value.detach()
 
     def begin_burst(self, env_steps: int) -> None:
+        progress = self.config.progress_at(env_steps)
+        self.extension.follow_schedule(progress)
         for optimizer in self.optimizers:
-            optimizer.follow_schedule(self.config.progress_at(env_steps))
+            optimizer.follow_schedule(progress)
 
     def update(self) -> None:
         self.rng.standard_normal(dtype=np.float32, out=self.noise.array)

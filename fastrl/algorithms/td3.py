@@ -24,11 +24,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastrl.algorithms.common.extension import EXTENSION, Extensible, Extension
 from fastrl.algorithms.common.learner import Setup, learning_rates
 from fastrl.algorithms.common.temporal_difference import TemporalDifference, Transitions
 from fastrl.config.continuous import TD3Config
 from fastrl.nets.trunk import training_mode
-from fastrl.optim import Knobs, Meter, Optimizer, Target, minimize
+from fastrl.optim import Knobs, Meter, Optimizer, Target
 from fastrl.saved import Saved
 
 
@@ -37,10 +38,14 @@ def smooth_target_action(action: Tensor, noise: Tensor, *, std: Tensor, clip: Te
     return (action + (std * noise).clamp(-clip, clip)).clamp(-1, 1)
 
 
-class TD3:
+class TD3(Extensible):
+    """For a `TD3Config` or a `DDPGConfig`. Its `critics` are as SAC's."""
+
+    config: TD3Config
     saved: Saved = (
         *("policy", "actor_optimizer", "actor_target", "actor_meter"),
         *("critics", "critic_optimizer", "critic_target", "critic_meter", "gradient_steps"),
+        EXTENSION,
     )
 
     def __init__(self, config: TD3Config, setup: Setup, batch: Transitions) -> None:
@@ -68,8 +73,12 @@ class TD3:
         self.critic_meter = Meter("critic_loss", "q", "critic_grad_norm", place=place)
         self.actor_meter = Meter("policy_loss", "grad_norm", place=place)
         self.gradient_steps = 0
-        self._full_step = setup.compile(self._train_both)
-        self._critic_step = setup.compile(self._train_critics) if config.policy_delay > 1 else None
+        self.extension = Extension(self, setup, self.actor_optimizer, self.critic_optimizer)
+        both, critics = (
+            self.extension.rewarding(x, batch) for x in (self._train_both, self._train_critics)
+        )
+        self._full_step = setup.compile(both)
+        self._critic_step = setup.compile(critics) if config.policy_delay > 1 else None
 
     def _train_critics(self) -> None:
         batch, knobs, prepare = self.batch, self.knobs, self.critics.inputs
@@ -84,7 +93,7 @@ class TD3:
         with training_mode(self.critics):
             estimates = self.critics(prepare(batch.obs), batch.action)
         loss = self.td.loss(estimates, next_value)
-        norm = minimize(loss, self.critic_optimizer)
+        norm = self.extension.minimize(loss, self.critic_optimizer, batch=batch, only="critic")
         self.critic_meter.add(critic_loss=loss, q=batch.mean(estimates[0]), critic_grad_norm=norm)
 
     def _policy_loss(self, q: Tensor, action: Tensor) -> Tensor:
@@ -93,16 +102,19 @@ class TD3:
     def _train_both(self) -> None:
         self._train_critics()
         with training_mode(self.policy):
-            action = self.policy(self.batch.obs).action
-        q = self.critics.first(self.critics.inputs(self.batch.obs), action)
-        loss = self._policy_loss(q, action)
-        self.actor_meter.add(policy_loss=loss, grad_norm=minimize(loss, self.actor_optimizer))
+            output = self.policy(self.batch.obs)
+        q = self.critics.first(self.critics.inputs(self.batch.obs), output.action)
+        loss = self._policy_loss(q, output.action)
+        norm = self.extension.minimize(
+            loss, self.actor_optimizer, batch=self.batch, output=output, only="policy"
+        )
+        self.actor_meter.add(policy_loss=loss, grad_norm=norm)
         self.actor_target.follow(self.knobs.tau)
         self.critic_target.follow(self.knobs.critic_tau)
 
     def begin_burst(self, env_steps: int) -> None:
-        for optimizer in self.actor_optimizer, self.critic_optimizer:
-            optimizer.follow_schedule(self.config.progress_at(env_steps))
+        for follower in self.actor_optimizer, self.critic_optimizer, self.extension:
+            follower.follow_schedule(self.config.progress_at(env_steps))
 
     def update(self) -> None:
         if self.config.target_noise:

@@ -25,6 +25,8 @@ from fastrl.nets.trunk import training_mode
 
 
 class TQC(SAC):
+    """For a `SACConfig` with `quantiles`, which its `critics` give."""
+
     config: SACConfig
 
     def _make_networks(self, setup: Setup) -> tuple[Policy, Critics]:

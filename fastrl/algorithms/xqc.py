@@ -36,6 +36,8 @@ from fastrl.saved import Saved
 
 
 class XQC(SAC):
+    """For an `XQCConfig`. Its `critics` give logits over `categorical.atoms`."""
+
     saved: Saved = (*SAC.saved, "categorical", "actor_meter")
     metric_names = ("critic_loss", "q")
     entropy_per_action = -0.5
@@ -66,8 +68,11 @@ class XQC(SAC):
             self._critic_step()
             self._actor_step()
 
-        delay, full_step = self.config.policy_delay, setup.compile(both)
-        critic_step = setup.compile(self._critic_step) if delay > 1 else full_step
+        def compiled(step: Update) -> Update:
+            return setup.compile(self.extension.rewarding(step, self.batch))
+
+        delay, full_step = self.config.policy_delay, compiled(both)
+        critic_step = compiled(self._critic_step) if delay > 1 else full_step
         return lambda: (critic_step if self.gradient_steps % delay else full_step)()
 
     def _critic_loss(self) -> tuple[Tensor, Tensor]:

@@ -3,13 +3,16 @@
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from fastrl.api.stored import PathLike, checked_scenarios, env_and_config
+from fastrl.checkpoint.critic import Critic
 from fastrl.checkpoint.files import Checkpoint, open_checkpoint
 from fastrl.collect.evaluation import Evaluation
 from fastrl.config.agents import AgentSettings
+from fastrl.config.layers import layer_config
 from fastrl.config.meta import MAMLConfig
 from fastrl.config.run_spec import read_config_file
 from fastrl.datasets.dataset import Dataset, joined
@@ -17,7 +20,8 @@ from fastrl.datasets.minari_format import require_writable, write_minari
 from fastrl.engine.modes import usual_modes
 from fastrl.envs import EnvSource, canonical_name
 from fastrl.envs.batched.keeper import Keeper
-from fastrl.errors import UsageError
+from fastrl.errors import UsageError, not_named_again
+from fastrl.exporting.c_header import is_header, write_header
 from fastrl.exporting.onnx_file import write_onnx
 from fastrl.exporting.viewers import video_writer, window
 from fastrl.files import UNFINISHED, require_folder_for
@@ -39,6 +43,35 @@ def load_policy(
 ) -> Policy:
     """The policy of a run folder. It needs no environment, and loading runs no stored code."""
     return open_checkpoint(RunFolder.existing(run), checkpoint).policy(encoder)
+
+
+@usual_modes()
+def load_critic(
+    run: PathLike, *, encoder: Encoder | None = None, critic_encoder: Encoder | None = None
+) -> Critic:
+    """The critic in a run's last checkpoint. It needs no env, and loading runs no stored code.
+
+    Args:
+        run: A run folder, or a `Run`.
+        encoder: The one that the run was trained with, if any.
+        critic_encoder: Likewise.
+
+    Returns:
+        V for PPO, A2C, A3C, VPG and TRPO, and Q for PQN and the off-policy learners.
+
+    Raises:
+        UsageError: If the run has no critic, an encoder is missing, or the files cannot be read.
+    """
+    folder = RunFolder.existing(run)
+    file = read_config_file(folder.config)
+    # The env's options, some of which a file may lack, play no part.
+    config = layer_config(str(file.algo), "", file=replace(file, unsaved_options={}), keywords={})
+    if named := config.network_setting("critic_encoder"):
+        if critic_encoder is None:
+            raise not_named_again("critic_encoder", named)
+    elif critic_encoder is not None:
+        raise UsageError("this critic was trained without a critic_encoder; leave that out")
+    return Critic(open_checkpoint(folder, "last", with_state=True), config, encoder, critic_encoder)
 
 
 @usual_modes()
@@ -100,7 +133,7 @@ def play_stored(
         run, "eval", env, eval_episodes=episodes, seed=seed, env_option=env_option
     )
     scenarios = checked_scenarios(reset_options, config, episodes)
-    policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
+    policy = _player(run, checkpoint, encoder, against)
     if isinstance(config, MAMLConfig) and not in_window:
         if against is not None:
             raise UsageError("against is for envs with several agents, which maml does not play")
@@ -122,9 +155,12 @@ def _evaluator(
     deterministic: bool = True,
 ) -> Evaluator:
     agents = envs.spec.agents
-    if against is not None and (agents is None or len(agents.names) < 2):
-        raise UsageError(f"against is for envs with several agents, and {envs.name} has one")
-    if against is None and not (agents and AgentSettings.of(envs.config).self_play == "on"):
+    if not (agents and AgentSettings.of(envs.config).self_play == "on"):
+        if against is not None:
+            why = (
+                "this run trained its agents as a team" if agents else f"{envs.name} has one agent"
+            )
+            raise UsageError(f"against is for self-play, and {why}")
         return (TeamEvaluator if agents else Evaluator)(policy, envs, deterministic=deterministic)
     rival = None if against in (None, RANDOM) else _rival(against, encoder)
     if rival is not None:
@@ -149,7 +185,18 @@ def _rival(against: object, encoder: Encoder | None) -> Policy:
     stored = (
         Checkpoint(path) if path.is_file() else open_checkpoint(RunFolder.existing(path), "last")
     )
-    return stored.policy(encoder if stored.encoder else None)
+    try:
+        return stored.policy(encoder if stored.encoder else None)
+    except UsageError as error:
+        raise UsageError(f"for the opponent: {error}") from error
+
+
+def _player(
+    run: PathLike, checkpoint: CheckpointName, encoder: Encoder | None, against: object
+) -> Policy:
+    """The encoder may be only its opponent's."""
+    stored = open_checkpoint(RunFolder.existing(run), checkpoint)
+    return stored.policy(encoder if stored.encoder or against in (None, RANDOM) else None)
 
 
 @usual_modes()
@@ -185,9 +232,14 @@ def export(
     *,
     checkpoint: CheckpointName = "last",
     encoder: Encoder | None = None,
+    float32: bool = False,
 ) -> None:
     """Writes a stored policy as ONNX, after checking it against `act`. It needs no environment."""
-    write_onnx(_file_to_write(out), load_policy(run, checkpoint=checkpoint, encoder=encoder))
+    path, policy = _file_to_write(out), load_policy(run, checkpoint=checkpoint, encoder=encoder)
+    if is_header(path):
+        write_header(path, policy)
+    else:
+        write_onnx(path, policy, float32=float32)
 
 
 @usual_modes()
@@ -208,7 +260,7 @@ def record_video(
     env, config = env_and_config(
         run, "record", env, eval_episodes=episodes, seed=seed, env_option=env_option
     )
-    policy = load_policy(run, checkpoint=checkpoint, encoder=encoder)
+    policy = _player(run, checkpoint, encoder, against)
     with video_writer(_file_to_write(out), fps) as viewer:
         envs = EvaluationEnvs(policy.spec, env, config, None)
         return _evaluator(policy, envs, against, encoder)(SeedStream.FINAL_EVALUATION, viewer)

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastrl.api.stored import PathLike, named_in
 from fastrl.checkpoint.initial_weights import network_settings_of
@@ -14,17 +14,20 @@ from fastrl.config.base import CHANGEABLE, CriticSettings, RunConfig
 from fastrl.config.layers import AUTO, Layers, layer_config, preset_for
 from fastrl.config.registry import Algorithm, find_algorithm
 from fastrl.config.run_spec import NO_FILE, ConfigFile, RunSpec, read_config_file
-from fastrl.config.settings import NONE, settings_of
+from fastrl.config.settings import NONE, NamedFunction, settings_of
 from fastrl.engine.modes import usual_modes
 from fastrl.envs import NO_ENV, EnvSource, canonical_name, env_family, runs_user_code
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError, not_named_again
-from fastrl.launch import launch, resume_job, run_job
+from fastrl.launch import launch, new_training, resumed_training
 from fastrl.nets.encoders import Encoder
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.runs.run import Callback, Run, overriding
+from fastrl.training.trainer import Training
 from fastrl.user_code import import_function, name_of
+
+Opening: TypeAlias = AbstractContextManager[Training | Run]  # A run, if it has ended already.
 
 
 @usual_modes()
@@ -53,7 +56,7 @@ def train(
     is already there is continued.
     """
     job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
-    run = launch(job, partial(start_or_resume if resume else run_job, out=out))
+    run = launch(job, lambda job: _to_the_end(opened(job, out, resume=resume)))
     run.path = job.as_given(run.path, out)
     return run
 
@@ -76,24 +79,42 @@ def resume(
     """
     file, algo, env = named_in(run, "resume", env)
     job = make_job(algo, env, file, None, encoder, goal_reward, settings, callbacks)
-    resumed = launch(job, lambda job: _continue(job, RunFolder.existing(run), file, fresh_episodes))
+    resumed = launch(
+        job, lambda job: _to_the_end(_continued(job, RunFolder.existing(run), file, fresh_episodes))
+    )
     resumed.path = job.as_given(resumed.path, run)
     return resumed
 
 
 def start_or_resume(job: Job, out: PathLike | None, *, fresh_episodes: bool = False) -> Run:
+    return _to_the_end(opened(job, out, resume=True, fresh_episodes=fresh_episodes))
+
+
+def opened(
+    job: Job, out: PathLike | None, *, resume: bool, fresh_episodes: bool = False
+) -> Opening:
+    if not resume:
+        return new_training(job, out)
     if out is None:
         raise UsageError("resume needs the folder of the run, in --out or out=")
     folder = RunFolder(Path(out).expanduser())
     if not folder.config.is_file():
-        return run_job(job, out)
-    return _continue(job, folder, read_config_file(folder.config), fresh_episodes)
+        return new_training(job, out)
+    return _continued(job, folder, read_config_file(folder.config), fresh_episodes)
 
 
-def _continue(job: Job, folder: RunFolder, file: ConfigFile, fresh_episodes: bool) -> Run:
+def _continued(job: Job, folder: RunFolder, file: ConfigFile, fresh_episodes: bool) -> Opening:
     job = as_it_began(job, file)
     require_same_job(job, folder, file)
-    return resume_job(job, folder, fresh_episodes=fresh_episodes)
+    return resumed_training(job, folder, fresh_episodes=fresh_episodes)
+
+
+def _to_the_end(opening: Opening) -> Run:
+    with opening as training:
+        if isinstance(training, Run):
+            return training
+        training.advance()
+        return training.run
 
 
 def as_it_began(job: Job, file: ConfigFile) -> Job:
@@ -140,6 +161,9 @@ def require_same_job(job: Job, folder: RunFolder, file: ConfigFile) -> RunConfig
         keywords["eval_env"] = run_spec.config.eval_env
     if job.critic_encoder is not None and _critic_encoder_in(file):  # Its name may have changed.
         keywords["critic_encoder"] = run_spec.config.network_setting("critic_encoder")
+    for name, given in vars(run_spec.config).items():  # And so may that of a schedule.
+        if isinstance(given, NamedFunction) and ":" in str(file.settings.get(name)):
+            keywords[name] = given
     before = layer_config(file.algo, run_spec.env, file=file, keywords=keywords)
     require_same_run(folder, before, run_spec.config)
     return before
@@ -183,6 +207,7 @@ def make_job(
     critic_encoder = settings.get("critic_encoder")
     if issubclass(algorithm.config, CriticSettings) and callable(critic_encoder):
         settings = settings | {"critic_encoder": name_of(critic_encoder)}
+    settings = _with_schedules(algorithm, file, settings)
     layers = Layers(algo=algorithm.name, file=file, keywords=settings, preset=preset)
     if init_from := settings.get("init_from", file.settings.get("init_from")):
         layers = replace(layers, inherited=network_settings_of(init_from))
@@ -229,6 +254,22 @@ def make_job(
         layers=layers,
         keeps_final_info=bool(overriding(callbacks, "on_episode")),
     )
+
+
+def _with_schedules(
+    algorithm: Algorithm, file: ConfigFile, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """Imports the schedules that the user has named. A file's must be named again."""
+    settings = dict(settings)
+    for name, declared in settings_of(algorithm.config).items():
+        given = settings.get(name, file.settings.get(name))
+        if not (declared.rule.takes_function and isinstance(given, str) and ":" in given):
+            continue
+        if name not in settings and file.path:
+            raise not_named_again(name, given)
+        if not isinstance(given, NamedFunction) or given.function is None:
+            settings[name] = NamedFunction(given, import_function(given, "schedule"))
+    return settings
 
 
 def _as_file(config: RunConfig | ConfigFile | PathLike | None, algorithm: Algorithm) -> ConfigFile:

@@ -23,6 +23,7 @@ from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
 from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
+from fastrl.spec import EnvSpec
 
 # What these hold depends on where the environments are, and fresh episodes can do without it.
 _COLLECTING = ("loop.collector", "loop.envs")
@@ -38,6 +39,7 @@ class Resumable(Protocol):
     """What saving and resuming need of a training loop, beside its `saved`."""
 
     job: Job
+    spec: EnvSpec
     collector: Collector[Never, object]
     buffer: ReplayBuffer | None
 
@@ -94,6 +96,7 @@ class Saver:
             "recorded": self.recorder and self.recorder.mark(),
             "optimizer_kinds": [each.kind for each in config.optimizers],
             "critic_keys": critics_own_keys(loop.learner),
+            "env_spec": loop.spec.to_json(),  # A critic may read more of it than the policy.
             "atoms": atoms_of(config),
             "has_replay": loop.buffer is not None and config.save_replay,
             "why_inexact": self._why_inexact(cut_short, has_actions=actions is not None),

@@ -1,6 +1,5 @@
 """Shows a run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
-import datetime
 import itertools
 import logging
 import threading
@@ -18,6 +17,7 @@ from fastrl.config.settings import NONE
 from fastrl.distributed.torchrun.collectives import is_follower
 from fastrl.experiments import run_process
 from fastrl.experiments.run_pool import Show
+from fastrl.runs.progress import describe_progress
 from fastrl.runs.run import Callback, Run
 
 _SECONDS_PER_FRAME = 0.25
@@ -80,22 +80,17 @@ class _Display(Callback):
         """By the clock, since a slow run may go minutes between rows of metrics."""
         start, is_plain = time.monotonic(), self._bar.disable
         while not self._ended.wait(_SECONDS_PER_PLAIN_LINE if is_plain else _SECONDS_PER_FRAME):
-            status = self._status(run.steps, run.config.steps, time.monotonic() - start)
+            status = describe_progress(
+                run.steps,
+                run.config.steps,
+                self._latest,
+                taken=run.steps - self._first_step,
+                seconds=time.monotonic() - start,
+            )
             self._bar.update(self._task, completed=run.steps, description=status)
             if is_plain:
                 with suppress(OSError):  # The closing line meets the same error, and reports it.
                     self._say(status)
-
-    def _status(self, steps: int, total: int, seconds: float) -> str:
-        latest, taken = self._latest, steps - self._first_step
-        rate = latest.get("steps_per_second", taken / seconds)
-        parts = [f"{steps:,} steps", f"{rate:,.0f} steps/s"]
-        for label, name in ("return", "episode/return"), ("eval", "eval/return"):
-            parts += [f"{label} {latest[name]:,.1f}"] if name in latest else []
-        if taken:
-            left = min(round(max(total - steps, 0) * seconds / taken), 10**9)
-            parts.append(f"{datetime.timedelta(seconds=left)} left")
-        return "  ".join(parts)
 
     def on_end(self, run: Run) -> None:
         self.close()

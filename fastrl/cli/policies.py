@@ -218,23 +218,29 @@ def _record_dataset(flags: _RecordFlags, folder: Path) -> None:
 
 @dataclass(frozen=True)
 class _ExportFlags:
-    """Write a stored policy as one ONNX file: raw observations in, the env's actions out."""
+    """Write a policy as one ONNX file or C header: raw observations in, the env's actions out."""
 
     run: Positional[Path]
     """The run folder."""
     out: Path
-    """The file to write, such as policy.onnx."""
+    """The file to write, such as policy.onnx or policy.h."""
     checkpoint: Literal["last", "best"] = "last"
     """The policy at the end, or at its best periodic evaluation."""
     encoder: str | None = None
     """module:name of the encoder that the run was trained with."""
+    float32: FlagCreatePairsOff[bool] = False
+    """For an ONNX runtime that has no float64. A C header never uses it."""
 
 
 def export(arguments: list[str]) -> None:
-    """Write a stored policy as ONNX."""
+    """Write a stored policy as ONNX, or as a C header."""
     flags: _ExportFlags = parse(_ExportFlags, arguments, "fastrl export")
     from fastrl.api import policies
+    from fastrl.exporting.c_header import is_header
 
     encoder = named_function(flags.encoder, "encoder")
-    policies.export(flags.run, flags.out, checkpoint=flags.checkpoint, encoder=encoder)
-    print(f"wrote {flags.out}, which acts in onnxruntime as the policy does")
+    policies.export(
+        flags.run, flags.out, checkpoint=flags.checkpoint, encoder=encoder, float32=flags.float32
+    )
+    checked = ", which acts in onnxruntime as the policy does"
+    print(f"wrote {flags.out}{'' if is_header(flags.out) else checked}")

@@ -18,12 +18,13 @@ from fastrl.cli.flags import (
 )
 from fastrl.cli.garbage import long_imports
 from fastrl.config.base import CHANGEABLE
-from fastrl.config.on_policy import OnPolicyConfig
+from fastrl.config.on_policy import PPOConfig
 from fastrl.config.registry import ALGORITHMS
 from fastrl.errors import UsageError
 
+_SCHEDULES = "lr_schedule", "critic_lr_schedule", "clip_schedule"
 # The user's own code, and options that TOML cannot hold, have to be given again.
-_GIVEN_AGAIN = (*CHANGEABLE, "eval_env", "eval_env_option", "critic_encoder")
+_GIVEN_AGAIN = (*CHANGEABLE, "eval_env", "eval_env_option", "critic_encoder", *_SCHEDULES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +109,7 @@ class _ResumeFlags:
 def resume(arguments: list[str]) -> None:
     """Continue a run, or extend it."""
     _refuse_fixed_settings(arguments)
-    schema = with_settings(_ResumeFlags, OnPolicyConfig, only=_GIVEN_AGAIN)
+    schema = with_settings(_ResumeFlags, PPOConfig, only=_GIVEN_AGAIN)
     flags = parse(schema, arguments, "fastrl resume")
     with long_imports():
         from fastrl.api import experiments, training
@@ -117,7 +118,7 @@ def resume(arguments: list[str]) -> None:
         from fastrl.runs.group import GroupFolder
 
     encoder, goal_reward = named_functions(flags)
-    settings = given_settings(flags, OnPolicyConfig, arguments)
+    settings = given_settings(flags, PPOConfig, arguments)
     if (group := GroupFolder.at(flags.run)).config.is_file():
         job, stored = experiments.stored_group(group, flags.env, encoder, goal_reward, settings)
         train_seeds(job, stored, group.path, resume=True, fresh_episodes=flags.fresh_episodes)

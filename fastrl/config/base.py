@@ -7,8 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from fastrl.config.memory import MemorySettings, Sequencing
-from fastrl.config.optimizer import LearningRateSchedule, OptimizerConfig, OptimizerKind
-from fastrl.config.settings import setting, settings_of, value_unless_redeclared
+from fastrl.config.optimizer import (
+    LearningRateSchedule,
+    OptimizerConfig,
+    OptimizerKind,
+    check_schedule,
+)
+from fastrl.config.settings import schedule_setting, setting, settings_of, value_unless_redeclared
 from fastrl.errors import UsageError
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu"]
@@ -31,7 +36,7 @@ OPTION_TABLES = "env_option", "eval_env_option"
 # The settings that may differ from one process of a run to the next. The rest define the run.
 CHANGEABLE = (
     *("steps", "target_return", "time_limit"),
-    *("eval_every", "log_every", "checkpoint_every", "keep_checkpoints"),
+    *("eval_every", "log_every", "log_to", "checkpoint_every", "keep_checkpoints"),
     *("device", "threads", "compile", "env_threads", "env_workers"),
     *("workers", "eval_workers", "ray_address"),
 )
@@ -100,8 +105,10 @@ class RunConfig:
     gamma: float = setting(0.99, "Discount factor.", low=0, high=1)
     optimizer: OptimizerKind = setting("adam", "The rule that applies gradients.")
     lr: float = setting(3e-4, "Learning rate.", low=0)
-    lr_schedule: LearningRateSchedule = setting(
-        "constant", "How lr changes: linear and cosine end at 0; PPO's adaptive aims at desired_kl."
+    lr_schedule: LearningRateSchedule = schedule_setting(
+        "constant",
+        "How lr changes: linear and cosine end at 0; PPO's adaptive aims at desired_kl. "
+        "Or module:name of a function from progress, 0 to 1, to a factor.",
     )
     optimizer_eps: float = setting(1e-8, "Added to Adam's and RMSprop's divisor.", above=0)
     momentum: float = setting(0.0, "The momentum of SGD and RMSprop.", low=0, high=1)
@@ -156,6 +163,9 @@ class RunConfig:
         None, "Steps between rows of metrics; by default 1% of the run, at most 50,000.", low=1
     )
     log_info: tuple[str, ...] = setting((), "Keys of the env's info whose means are logged.")
+    log_to: tuple[Literal["mlflow", "wandb"], ...] | None = setting(
+        None, "Also send the config, metrics and summary to MLflow or Weights & Biases."
+    )
     record_from: int | None = setting(
         None,
         "Record training episodes in RUN/dataset, from this episode on (0 is the first).",
@@ -167,6 +177,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         for name, declared in settings_of(type(self)).items():
             object.__setattr__(self, name, declared.convert(getattr(self, name)))
+            check_schedule(getattr(self, name))
         object.__setattr__(self, "device", self.device.lower())
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise UsageError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
@@ -288,7 +299,9 @@ class CriticSettings:
     )
     critic_optimizer: OptimizerKind | None = setting(None, "The critic's own optimizer.")
     critic_lr: float | None = setting(None, "The critic's own lr.", low=0)
-    critic_lr_schedule: LearningRateSchedule | None = setting(None, "The critic's own lr_schedule.")
+    critic_lr_schedule: LearningRateSchedule | None = schedule_setting(
+        None, "The critic's own lr_schedule."
+    )
     critic_weight_decay: float | None = setting(None, "The critic's own weight_decay.", low=0)
     critic_max_grad_norm: float | None = setting(None, "The critic's own max_grad_norm.", above=0)
 

@@ -14,7 +14,7 @@ from fastrl.config.continuous import XQCConfig
 from fastrl.config.off_policy import DQNConfig, OffPolicyConfig
 from fastrl.config.offline import CQLConfig
 from fastrl.config.on_policy import RolloutConfig
-from fastrl.config.registry import find_algorithm, is_replaced, refuse_network_setting
+from fastrl.config.registry import ALGORITHMS, find_algorithm, is_replaced, refuse_network_setting
 from fastrl.config.run_spec import NO_FILE, ConfigFile
 from fastrl.config.settings import NONE, OTHER_NAMES, respelt, settings_of
 from fastrl.errors import UsageError, unknown_name
@@ -28,6 +28,8 @@ IN_REWARD_UNITS = {*_FIXING_THE_SCALE, "temperature"}
 
 
 def presets_of(algo: str) -> dict[str, dict[str, Any]]:
+    if algo in ALGORITHMS and (owner := ALGORITHMS[algo].presets) not in (None, algo):
+        return presets_of(str(owner))
     source = resources.files("fastrl.config") / "presets" / f"{algo}.toml"
     is_shipped = source.is_file() and not is_replaced(algo)
     return tomllib.loads(source.read_text("utf-8")) if is_shipped else {}
@@ -139,7 +141,7 @@ class Layers:
 
     def _implied(self, table: dict[str, Any]) -> dict[str, Any]:
         """What noisy layers and atoms call for, in place of what the preset's `table` has."""
-        config = find_algorithm(self.algo).config
+        config = find_algorithm(find_algorithm(self.algo).presets or self.algo).config
         # A class of the user's may mean something else by these names.
         is_dqn, implied = config in (DQNConfig, CQLConfig), dict[str, Any]()
         if is_dqn and self._is_on("noisy"):

@@ -10,7 +10,7 @@ from fastrl.config.base import MANY_ENVS, Activation, CriticSettings, Norm, RunC
 from fastrl.config.memory import MemorySettings, Sequencing
 from fastrl.config.optimizer import LearningRateSchedule, OptimizerConfig, OptimizerKind, Schedule
 from fastrl.config.q_values import EpsilonSettings, QHeadSettings
-from fastrl.config.settings import setting, value_unless_redeclared
+from fastrl.config.settings import schedule_setting, setting, value_unless_redeclared
 from fastrl.config.workers import WorkerSettings
 from fastrl.errors import UsageError
 
@@ -97,7 +97,9 @@ class PPOConfig(RecurrentOnPolicyConfig):
     minibatch_size: int = setting(256, "The most samples in one gradient step.", low=1)
     epochs: int = setting(10, "Passes over each rollout.", low=1, high=10_000)
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
-    clip_schedule: Schedule = setting("constant", "How clip changes: linear and cosine end at 0.")
+    clip_schedule: Schedule = schedule_setting(
+        "constant", "How clip changes: linear and cosine end at 0. Or a function, as for lr."
+    )
     value_clip: float | None = setting(None, "How far a value may move in one update.", above=0)
     target_kl: float | None = setting(None, "End an update after an epoch above this KL.", above=0)
     desired_kl: float = setting(0.01, "The KL that the adaptive lr_schedule aims at.", above=0)

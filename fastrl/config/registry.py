@@ -30,6 +30,7 @@ class Algorithm:
     # A class, or "module:class". None is the one that fastrl ships for the config.
     learner: type | str | None
     actions: tuple[ActionKind, ...] = _UNMIXED
+    presets: str | None = None
 
     def require_fit(self, spec: EnvSpec, env: str) -> None:
         kind = "discrete" if spec.actions.width == 1 else "multi-discrete"
@@ -59,6 +60,13 @@ def register(algorithm: Algorithm) -> None:
         raise UsageError(f"an algorithm named {algorithm.name!r} is already registered")
     if not issubclass(algorithm.config, RolloutConfig | OffPolicyConfig | BCConfig | MAMLConfig):
         raise UsageError("an algorithm's config must derive from one such as OnPolicyConfig")
+    if (owner := algorithm.presets) is not None:
+        if owner not in ALGORITHMS:
+            raise unknown_name("algorithm in presets", owner, ALGORITHMS)
+        if not issubclass(algorithm.config, base := ALGORITHMS[owner].config):
+            raise UsageError(
+                f"to take {owner}'s presets, the config must derive from {base.__name__}"
+            )
     ALGORITHMS[algorithm.name] = algorithm
 
 

@@ -5,15 +5,16 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from fastrl.errors import UsageError, unknown_name
+from fastrl.user_code import name_of
 
 T = TypeVar("T")
 
@@ -55,14 +56,32 @@ class Rule:
     low: float = -1e38  # Updates compute in float32.
     high: float = 1e38
     above: float = -math.inf
+    takes_function: bool = False  # Beside its choices.
 
 
-def setting(default: T, help: str, **bounds: float) -> T:
+def setting(default: T, help: str, **bounds: Any) -> T:
     """A dataclass field with its help text and bounds: `low`, `high`, or exclusively `above`."""
     metadata = {"rule": Rule(help=help, **bounds)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def schedule_setting(default: T, help: str) -> T:
+    """One of some choices, or else a function of the user's, or `module:name` of one."""
+    rule = Rule(help=help, takes_function=True)
+    return dataclasses.field(default=default, metadata={"rule": rule})
+
+
+class NamedFunction(str):
+    """To all that stores or compares a config, it is the name. A stored one has no function."""
+
+    function: Callable[..., Any] | None
+
+    def __new__(cls, name: str, function: Callable[..., Any] | None = None) -> Self:
+        named = super().__new__(cls, name)
+        named.function = function
+        return named
 
 
 @dataclass(frozen=True)
@@ -82,6 +101,10 @@ class Setting:
             if value is None or (isinstance(word, str) and word.casefold() == NONE):
                 return None
             return self._convert(value, arguments[0])
+        if self.rule.takes_function and callable(value):
+            return NamedFunction(name_of(value), value)
+        if self.rule.takes_function and isinstance(value, str) and ":" in value:
+            return value if isinstance(value, NamedFunction) else NamedFunction(value)
         if origin is Literal:
             if not isinstance(value, str) or (choice := respelt(value, arguments)) not in arguments:
                 raise unknown_name(self.name, str(value), arguments)

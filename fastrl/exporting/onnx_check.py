@@ -29,13 +29,22 @@ def state_names(policy: Policy) -> list[str]:
     return names
 
 
-def require_agreement(model: bytes, policy: Policy) -> None:
+def narrowed(dtype: str) -> str:
+    return "float32" if dtype == "float64" else dtype
+
+
+def in_float32(obs: Observations) -> Observations:
+    return {key: values.astype(narrowed(values.dtype.name)) for key, values in obs.items()}
+
+
+def require_agreement(model: bytes, policy: Policy, *, float32: bool = False) -> None:
     onnxruntime = require("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4  # Its errors arrive as exceptions too.
     rng = np.random.default_rng(0)
     batches = [likely_observations(policy, rng, rows) for rows in BATCH_SIZES]
+    batches = list(map(in_float32, batches)) if float32 else batches
     states: list[Array | None] = [None] * len(batches)
     if policy.has_memory:
         shapes = (policy.initial_state(rows).shape for rows in BATCH_SIZES)

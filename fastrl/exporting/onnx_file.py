@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrl.errors import UsageError, require
-from fastrl.exporting.onnx_check import require_agreement, state_names
+from fastrl.exporting.onnx_check import in_float32, narrowed, require_agreement, state_names
 from fastrl.files import written_whole
 from fastrl.nets.action_mapping import ActionMapping
 from fastrl.nets.policy import Policy
@@ -33,11 +33,13 @@ class StandalonePolicy(nn.Module):
     tensor for each of `parts`. With memory, the state comes last on both sides.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, *, float32: bool = False) -> None:
         super().__init__()
         self.policy = policy
         self.keys = list(policy.spec.zeros())
-        self.parts = nn.ModuleList(_EnvActions(part) for part in policy.spec.parts_or_whole())
+        self.parts = nn.ModuleList(
+            _EnvActions(part, float32) for part in policy.spec.parts_or_whole()
+        )
         self.eval()
 
     def forward(self, fields: list[Tensor]) -> list[Tensor]:
@@ -58,38 +60,42 @@ class _EnvActions(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, part: ActionPart) -> None:
+    def __init__(self, part: ActionPart, float32: bool) -> None:
         super().__init__()
         self.columns = part.columns
         self.actions = actions = part.actions
         dtype = "float64" if np.dtype(actions.dtype) == np.longdouble else actions.dtype
-        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.dtype: torch.dtype = getattr(torch, narrowed(dtype) if float32 else dtype)
         if isinstance(actions, DiscreteActions):
             self.register_buffer("offset", torch.tensor(actions.starts))
         else:
-            # The mapping is affine, so two points give it. It works in float64.
+            # The mapping is affine, so two points give it.
             in_env_units = ActionMapping(actions).in_env_units
             zero, one = (in_env_units(np.full(actions.width, x)) for x in (0.0, 1.0))
-            parts = {"offset": zero, "slope": one - zero, "low": actions.low, "high": actions.high}
+            low, high = actions.float32_bounds() if float32 else (actions.low, actions.high)
+            parts = {"offset": zero, "slope": one - zero, "low": low, "high": high}
             for name, values in parts.items():
-                self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
+                wide = torch.tensor(values, dtype=torch.float64)
+                self.register_buffer(name, wide.float() if float32 else wide)
 
     def forward(self, row: Tensor) -> Tensor:
         action = row[:, self.columns]
         if isinstance(self.actions, DiscreteActions):
             action = action.long() + self.offset
         else:
-            action = self.offset + self.slope * action.double()
+            action = self.offset + self.slope * action.to(self.slope.dtype)
             action = action.maximum(self.low).minimum(self.high)
         return action.reshape(action.shape[0], *self.actions.shape).to(self.dtype)
 
 
-def write_onnx(path: Path, policy: Policy) -> None:
+def write_onnx(path: Path, policy: Policy, *, float32: bool = False) -> None:
     """The file is put in place only once onnxruntime has acted as the policy does."""
     for library in "onnx", "onnxscript", "onnxruntime":
         require(library)
     with written_whole(path) as file:
-        model = _traced(policy)
+        model = _traced(policy, float32)
+        if float32:
+            _require_no_float64(model.graph)
         _name_values(model.graph, policy)
         model.producer_name, model.producer_version = "fastrl", __version__
         # JSON has no infinity, and other languages' parsers hold to that.
@@ -97,19 +103,26 @@ def write_onnx(path: Path, policy: Policy) -> None:
         memory = {"state": state_names(policy)} if policy.has_memory else {}
         model.metadata_props["fastrl"] = json.dumps({"format": FORMAT, "spec": spec} | memory)
         content = require("onnxscript").ir.to_proto(model).SerializeToString()
-        require_agreement(content, policy)
+        require_agreement(content, policy, float32=float32)
         file.write(content)
 
 
-def _traced(policy: Policy) -> Any:
+def _require_no_float64(graph: Any) -> None:
+    values = *graph.initializers.values(), *(v for n in graph.all_nodes() for v in n.outputs)
+    if any(value.dtype == require("onnxscript").ir.DataType.DOUBLE for value in values):
+        raise UsageError("the policy's encoder computes in float64, which --float32 rules out")
+
+
+def _traced(policy: Policy, float32: bool) -> Any:
     # Tracing takes a batch of 1 for a constant.
-    example = [torch.from_numpy(blank) for blank in policy.spec.zeros(2).values()]
+    blanks = policy.spec.zeros(2)
+    example = list(map(torch.from_numpy, (in_float32(blanks) if float32 else blanks).values()))
     example += [torch.from_numpy(policy.initial_state(2))] if policy.has_memory else []
     batch = torch.export.Dim.DYNAMIC
     try:
         with _quiet():
             program = torch.onnx.export(
-                StandalonePolicy(policy),
+                StandalonePolicy(policy, float32=float32),
                 (example,),
                 dynamic_shapes=([{0: batch}] * len(example),),
                 opset_version=OPSET,

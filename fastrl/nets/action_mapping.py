@@ -36,6 +36,15 @@ class ActionMapping:
             rows = (rows - centre) / np.where(half_range, half_range, 1)
         return rows.astype(np.float32)
 
+    def moments(self, mean: Array, std: Array) -> tuple[Array, Array]:
+        """Those of the real numbers alone, [N, width] -> [N, *shape] in the env's units."""
+        box = self._actions.box if isinstance(self._actions, MixedActions) else self._actions
+        if self._stretch is not None:
+            centre, half_range = (each[-box.width :] for each in self._stretch)
+            mean, std = centre + half_range * mean, half_range * std
+        shape = len(mean), *box.shape
+        return mean.astype(np.float32).reshape(shape), std.astype(np.float32).reshape(shape)
+
     @property
     def log_stretch(self) -> float:
         """By how much a log-density is lower in the environment's units."""

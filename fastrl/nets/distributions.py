@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_QUADRATURE_POINTS = 241
 _FORBIDDEN = -1e30  # Finite, so that 0 * log 0 is 0 and an empty mask gives no NaN.
 
 
@@ -146,6 +147,20 @@ class SquashedGaussian:
         log_slope = 2 * (math.log(2) - size - (-2 * size).exp().log1p())
         return unsquashed.tanh(), log_density - log_slope.sum(1)
 
+    def mean_and_std(self) -> tuple[Tensor, Tensor]:
+        """Of the squashed actions, which have no closed form, by the trapezoidal rule."""
+        noise = torch.linspace(-6, 6, _QUADRATURE_POINTS, dtype=torch.float64)
+        weights = (-0.5 * noise.square()).softmax(0)
+        centre, std = (
+            self._gaussian.mean.double().cpu(),
+            self._gaussian.log_std.exp().double().cpu(),
+        )
+        mean, square = torch.zeros_like(centre), torch.zeros_like(centre)
+        for draw, weight in zip(noise, weights, strict=True):
+            action = (centre + std * draw).tanh()
+            mean, square = mean + weight * action, square + weight * action.square()
+        return mean, (square - mean.square()).clamp(min=0).sqrt()
+
 
 class Deterministic:
     def __init__(self, action: Tensor) -> None:
@@ -169,6 +184,10 @@ class ActionValues:
     def of(self, action: Tensor) -> Tensor:
         return select(self.values, action)
 
+    def probabilities(self) -> Tensor:
+        columns = torch.arange(self.values.shape[1], device=self.values.device)
+        return (self.best() == columns).float()
+
     def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         return Deterministic(self.best()).sample(noise)
 
@@ -180,11 +199,13 @@ class EpsilonGreedy(ActionValues):
         super().__init__(values, mask)
         self._epsilon = epsilon
 
-    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        best, columns = self.best(), torch.arange(self.values.shape[1], device=self.values.device)
+    def probabilities(self) -> Tensor:
         uniform = forbid(torch.zeros_like(self.values), self._mask).softmax(1)
-        probability = torch.lerp((best == columns).float(), uniform, self._epsilon)
-        action = best if noise is None else _draw(probability, noise).unsqueeze(1)
+        return torch.lerp(super().probabilities(), uniform, self._epsilon)
+
+    def sample(self, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        probability = self.probabilities()
+        action = self.best() if noise is None else _draw(probability, noise).unsqueeze(1)
         return action, select(probability, action).log()
 
 
@@ -199,3 +220,23 @@ class ActionReturns(ActionValues):
         """[B, 1] -> [B, K]."""
         index = action.unsqueeze(2).expand(-1, 1, len(self.atoms))
         return self._logits.gather(1, index).squeeze(1).log_softmax(1)
+
+
+def probabilities_of(distribution: Distribution) -> Tensor | None:
+    """Of each value of each choice, side by side. None if it has no choices."""
+    if isinstance(distribution, Mixed):
+        distribution = distribution.choices
+    if isinstance(distribution, Categorical):
+        return distribution.statistics().exp()
+    return distribution.probabilities() if isinstance(distribution, ActionValues) else None
+
+
+def moments_of(distribution: Distribution) -> tuple[Tensor, Tensor] | None:
+    """The mean and standard deviation of each real number. None if it has no such."""
+    if isinstance(distribution, Mixed):
+        distribution = distribution.numbers
+    if isinstance(distribution, Gaussian):
+        return distribution.mean, distribution.log_std.exp()
+    if isinstance(distribution, Deterministic):
+        return distribution.action, torch.zeros_like(distribution.action)
+    return distribution.mean_and_std() if isinstance(distribution, SquashedGaussian) else None

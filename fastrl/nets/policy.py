@@ -1,5 +1,6 @@
 """The network that acts, with all that it needs to do so: normaliser and action mapping."""
 
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +13,7 @@ from fastrl.cuda.placement import Placed
 from fastrl.errors import UsageError
 from fastrl.nets.action_mapping import ActionMapping
 from fastrl.nets.architecture import Architecture
-from fastrl.nets.distributions import Distribution
+from fastrl.nets.distributions import Distribution, moments_of, probabilities_of
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.heads import HEADS
 from fastrl.nets.inputs import Tensors
@@ -24,6 +25,23 @@ from fastrl.nets.trunk import Trunk
 from fastrl.spec import Array, EnvSpec, Observations
 
 _NO_MEMORY = "this policy has no memory, and so no state; call `actions = policy.act(obs)`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionDistribution:
+    """What `Policy.distribution` gives. A single observation's has no axis N.
+
+    Attributes:
+        probabilities: [N, values], with several choices side by side as in a mask. None if no
+            action is discrete.
+        mean: [N, *shape], in the env's units, before any clipping to its bounds. None if no action
+            is continuous. The continuous parts of a Dict or Tuple are one flat row.
+        std: The standard deviations, likewise. They are 0 for DDPG and TD3.
+    """
+
+    probabilities: Array | None = None
+    mean: Array | None = None
+    std: Array | None = None
 
 
 class Policy(Placed):
@@ -98,23 +116,59 @@ class Policy(Placed):
         A policy with memory takes its `state`, and gives the actions and the next state. Where
         `reset` is true, an episode begins with this observation, and the state is set aside.
         """
-        if self.has_memory and state is None:
-            raise UsageError(HOW_TO_ACT)
-        if not self.has_memory and (state is not None or reset is not None):
-            raise UsageError(_NO_MEMORY)
-        batch, single = to_batch(self.spec, obs, mask)
-        rows = len(next(iter(batch.values())))
-        noise = None if deterministic else self.draw_noise(np.random.default_rng(rng), rows)
         with full_precision(self.place.device.type):
-            recall = None
-            if self.trunk.memory is not None:
-                before = to_state(state, reset, rows, self.trunk.memory.state_size)
-                recall = Recall(self.place.tensor(before[:, None]))
+            batch, single, recall = self._checked(obs, mask, state, reset)
+            rows = len(next(iter(batch.values())))
+            noise = None if deterministic else self.draw_noise(np.random.default_rng(rng), rows)
             actions = self.mapping.to_env(self.step(batch, noise, recall)[0])
         nested = self.spec.nested_actions(actions[0] if single else actions)
         if recall is None:
             return nested
         return nested, self.place.read(recall.state_after()).reshape(np.shape(state))
+
+    @torch.no_grad()
+    def distribution(
+        self, obs: Any, *, mask: Any = None, state: Any = None, reset: Any = None
+    ) -> ActionDistribution:
+        """What `act` draws from when it samples. Noisy layers go without their noise.
+
+        Args:
+            obs: As for `act`, like the others.
+            mask: The legal actions.
+            state: With memory, the state before this observation. `act` gives the next.
+            reset: With memory, true for each observation that begins an episode.
+
+        Returns:
+            Probabilities for discrete actions, and means and standard deviations for continuous.
+
+        Raises:
+            UsageError: As `act`.
+        """
+        place = self.place
+        with full_precision(place.device.type):
+            batch, single, recall = self._checked(obs, mask, state, reset)
+            tensors = {key: place.tensor(values) for key, values in batch.items()}
+            distribution = self(tensors if recall is None else Recalled(tensors, recall))
+            probabilities, moments = probabilities_of(distribution), moments_of(distribution)
+        found = {} if probabilities is None else {"probabilities": place.read(probabilities)}
+        if moments:
+            found["mean"], found["std"] = self.mapping.moments(*(x.cpu().numpy() for x in moments))
+        return ActionDistribution(**{name: x[0] if single else x for name, x in found.items()})
+
+    def _checked(
+        self, obs: Any, mask: Any, state: Any, reset: Any
+    ) -> tuple[Observations, bool, Recall | None]:
+        """The batch, whether it was a single observation, and any state."""
+        if self.has_memory and state is None:
+            raise UsageError(HOW_TO_ACT)
+        if not self.has_memory and (state is not None or reset is not None):
+            raise UsageError(_NO_MEMORY)
+        batch, single = to_batch(self.spec, obs, mask)
+        if self.trunk.memory is None:
+            return batch, single, None
+        rows = len(next(iter(batch.values())))
+        before = to_state(state, reset, rows, self.trunk.memory.state_size)
+        return batch, single, Recall(self.place.tensor(before[:, None]))
 
     @torch.no_grad()
     def step(

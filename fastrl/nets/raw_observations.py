@@ -10,10 +10,12 @@ from fastrl.errors import UsageError
 from fastrl.spec import MASK_KEY, SOLE_KEY, Array, EnvSpec, FieldSpec, Observations
 
 
-def to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
+def to_batch(
+    spec: EnvSpec, obs: Any, mask: Any, *, needs_mask: bool = True
+) -> tuple[Observations, bool]:
     """The batch, and whether `obs` was a single observation without a batch axis."""
     try:
-        return _to_batch(spec, obs, mask)
+        return _to_batch(spec, obs, mask, needs_mask)
     except UsageError as error:
         if isinstance(obs, tuple) and len(obs) in (2, 5) and isinstance(obs[-1], Mapping):
             call = "obs, info = env.reset()" if len(obs) == 2 else "obs, *_ = env.step(action)"
@@ -24,14 +26,14 @@ def to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
         raise
 
 
-def _to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
+def _to_batch(spec: EnvSpec, obs: Any, mask: Any, needs_mask: bool) -> tuple[Observations, bool]:
     given = _flatten(obs) if spec.is_dict else {SOLE_KEY: obs}
     if mask is not None:
         if not spec.masked:
             raise UsageError("mask was given, but this policy was trained without action masks")
         given[MASK_KEY] = mask
     shapes = {key: spec.shape_of(key) for key in spec.fields}
-    if spec.choices and spec.masked:
+    if spec.choices and spec.masked and needs_mask:
         shapes[MASK_KEY] = (sum(spec.choices.sizes),)
         if isinstance(given.get(MASK_KEY), Mapping | tuple) and spec.action_parts:
             given[MASK_KEY] = spec.joined_mask(given[MASK_KEY])
@@ -56,6 +58,24 @@ def _to_batch(spec: EnvSpec, obs: Any, mask: Any) -> tuple[Observations, bool]:
         field = spec.fields.get(key)
         batch[key] = _checked_field(key, values, field) if field else _checked_mask(values, spec)
     return batch, single
+
+
+def to_actions(spec: EnvSpec, action: Any, rows: int, *, is_single: bool) -> Array:
+    """From actions as the env takes them to [rows, width], still in its units."""
+    flat = np.zeros((rows, spec.actions.width))
+    for part in spec.parts_or_whole():
+        try:
+            values = _to_array("action", part.of(action))
+        except (LookupError, TypeError):
+            raise UsageError(f"action lacks the part {part.path} of the action space") from None
+        if values.shape != (shape := (*(() if is_single else (rows,)), *part.actions.shape)):
+            raise UsageError(f"action has shape {values.shape}; for this obs it must have {shape}")
+        flat[:, part.columns] = values.reshape(rows, -1)
+    if choices := spec.choices:
+        index = flat[:, : choices.width] - choices.starts
+        if ((index < 0) | (index >= choices.sizes) | (index % 1 != 0)).any():
+            raise UsageError(f"action is outside its {choices.sizes} values from {choices.starts}")
+    return flat
 
 
 def to_state(state: Any, reset: Any, rows: int, size: int) -> Array:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from fastrl.config.base import Activation, Norm
 from fastrl.config.memory import MemoryKind
-from fastrl.nets.blocks import BlockNorm, hidden_blocks, init_orthogonal, plain_batch_norm
+from fastrl.nets.blocks import BlockNorm, dense, hidden_blocks, init_orthogonal, plain_batch_norm
 from fastrl.nets.encoders import Encoder, StandardEncoder, UserEncoder
 from fastrl.nets.inputs import Inputs, Tensors
 from fastrl.nets.memory import Memory
 from fastrl.nets.precision import hidden_precision
-from fastrl.nets.recall import recall_of
-from fastrl.spec import EnvSpec
+from fastrl.nets.recall import recall_of, without_skipped
+from fastrl.spec import SOLE_KEY, EnvSpec
 from fastrl.torch_state import lending_generator
 
 
@@ -45,7 +45,9 @@ class NetworkSpec:
 
     def make_inputs(self, env: EnvSpec) -> Inputs:
         fields = {key: env.fields[key] for key in self.keys}
-        return Inputs(replace(env, fields=fields), normalize=self.normalize_obs, codes=self.one_hot)
+        is_dict = env.is_dict or self.keys != (SOLE_KEY,)  # As beside a central critic's state.
+        own = replace(env, fields=fields, is_dict=is_dict)
+        return Inputs(own, normalize=self.normalize_obs, codes=self.one_hot)
 
 
 class Trunk(nn.Module):
@@ -69,18 +71,18 @@ class Trunk(nn.Module):
             width = self.encoder(inputs.example()).shape[1]
         self.layers = nn.ModuleList()
         self.memory: Memory | None = None
-        self._early_layers = int(network.memory != "none" and len(hidden) > 1)
+        self.early_layers = int(network.memory != "none" and len(hidden) > 1)
         if network.memory != "none":
-            widths = [width, *hidden[: self._early_layers]]
+            widths = [width, *hidden[: self.early_layers]]
             self.layers.extend(network.blocks(widths))
             self.memory = Memory(network.memory, widths[-1], network.memory_size, memory_index)
             width = network.memory_size
-        widths = [width + extra, *hidden[self._early_layers :]]
+        widths = [width + extra, *hidden[self.early_layers :]]
         self.input_norm = plain_batch_norm(widths[0]) if network.scale_free else None
         self.layers.extend(network.blocks(widths))
         self.width: int = widths[-1]
         # The early layer's output goes round the cell, if that is as wide.
-        self._skips_memory = network.residual and self._early_layers and hidden[0] == width
+        self.skips_memory = network.residual and self.early_layers and hidden[0] == width
 
     @property
     def is_mlp(self) -> bool:
@@ -92,7 +94,7 @@ class Trunk(nn.Module):
             features = torch.cat([features, extra], dim=1)
         if self.input_norm is not None:
             features = self.input_norm(features.float())
-        return _through(list(self.layers)[self._early_layers :], features)
+        return _through(list(self.layers)[self.early_layers :], features)
 
     def encode(self, prepared: Tensors) -> Tensor:
         """All that comes before the extra columns, and so all that moves the state."""
@@ -100,10 +102,10 @@ class Trunk(nn.Module):
             features = self.encoder(prepared)
         if self.memory is None:
             return features
-        features = _through(list(self.layers)[: self._early_layers], features)
+        features = _through(list(self.layers)[: self.early_layers], features)
         recall = recall_of(prepared)
         remembered = self.memory(features, recall)
-        return remembered + recall.unskipped(features) if self._skips_memory else remembered
+        return remembered + recall.unskipped(features) if self.skips_memory else remembered
 
     def init_orthogonal(self) -> None:
         """The user's encoder keeps the weights that it came with, as does the memory."""
@@ -116,6 +118,22 @@ class Trunk(nn.Module):
         """For a learner whose steps run in evaluation mode, where they would never move."""
         with training_mode(self.layers):
             self(prepared)
+
+
+class Network(nn.Module):
+    """For a purpose of the user's: raw observations -> [B, outputs]. It only borrows `inputs`."""
+
+    inputs: Inputs
+
+    def __init__(self, trunk: Trunk, inputs: Inputs, outputs: int) -> None:
+        super().__init__()
+        self.trunk, self.output = trunk, dense(trunk.width, outputs)
+        trunk.init_orthogonal()
+        init_orthogonal(self.output, gain=1)
+        vars(self)["inputs"] = inputs  # Plain assignment would make it a submodule.
+
+    def forward(self, obs: Tensors) -> Tensor:
+        return self.output(self.trunk(self.inputs(dict(without_skipped(obs)))))
 
 
 def _through(blocks: list[nn.Module], features: Tensor) -> Tensor:

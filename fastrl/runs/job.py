@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from fastrl.algorithms.common.extension import Extensible
 from fastrl.config.base import RunConfig
 from fastrl.config.layers import Layers
 from fastrl.config.run_spec import RunSpec
@@ -19,6 +20,7 @@ from fastrl.nets.encoders import Encoder
 from fastrl.nets.policy import Policy
 from fastrl.runs.run import Callback, Run
 from fastrl.spec import EnvSpec
+from fastrl.torch_state import HeldState
 
 
 def _working_directory() -> Path:
@@ -45,6 +47,7 @@ class Job:
     opened_envs: Envs | None = None  # Those that called for this config, and still suit it.
     keeps_final_info: bool = False  # Whether training episodes come with their `info`.
     stored_spec: EnvSpec | None = None  # Of the policy that is resumed.
+    torch_state: HeldState | None = None  # What the run has changed of torch's, once it is open.
     ranks: int = 1  # How many torchrun has started to train it together.
     first_step: int = 0  # Where the count of new environments begins; above 0 after a resume.
     keeps_linear_q: bool = False  # See `Setup`.
@@ -69,6 +72,11 @@ class Job:
     @property
     def has_shipped_learner(self) -> bool:
         return self.learner_type.__module__.startswith("fastrl.")
+
+    @property
+    def has_shipped_base(self) -> bool:
+        """Whether the learner is one of fastrl's, or only adds to one."""
+        return self.has_shipped_learner or issubclass(self.learner_type, Extensible)
 
     def run_in(self, path: Path, policy: Policy, **progress: Any) -> Run:
         algo, env = self.run_spec.algorithm.name, self.run_spec.env

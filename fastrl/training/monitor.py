@@ -19,7 +19,7 @@ from fastrl.envs.simulator import own_copy
 from fastrl.errors import UsageError
 from fastrl.nets.policy import Policy
 from fastrl.runs.metrics import MetricsLog
-from fastrl.runs.run import Run, TransitionBatch, overriding
+from fastrl.runs.run import Callback, Run, TransitionBatch, overriding
 from fastrl.training.evaluator import Evaluate
 from fastrl.training.hints import Hints
 from fastrl.training.loops.base import AnyLoop
@@ -49,9 +49,17 @@ class Monitor:
         *("_episodes", "latest_return", "seconds"),
     )
 
-    def __init__(self, run: Run, loop: AnyLoop, policy: PolicyCopy, saver: Saver) -> None:
+    def __init__(
+        self,
+        run: Run,
+        loop: AnyLoop,
+        policy: PolicyCopy,
+        saver: Saver,
+        callbacks: Sequence[Callback],
+    ) -> None:
         self.evaluate: Evaluate | None = loop.evaluator(run.policy)
         self.latest_return: float | None = None
+        self.latest: dict[str, float] = {}  # Of each metric that this process has logged.
         self.is_advancing = False  # Between two updates, a run can be saved exactly.
         self._run = run
         self._loop = loop
@@ -72,7 +80,7 @@ class Monitor:
         has_agents = bool(loop.envs and loop.envs.spec.agents)
         self._is_self_play = has_agents and AgentSettings.of(config).self_play == "on"
 
-        self._callbacks = callbacks = loop.job.callbacks
+        self._callbacks = callbacks
         self._on_episode = overriding(callbacks, "on_episode")
         self._on_update = overriding(callbacks, "on_update")
         self._tap: TransitionTap | None = None
@@ -133,6 +141,20 @@ class Monitor:
             self._save()
         self._next_due = min(self._saving.next, self._evaluating.next, self._logging.next)
         loop.collector.stopwatch.skip()
+
+    def pause(self) -> None:
+        """The user's own code has a turn, and `run` is up to date for it."""
+        self._loop.collector.rest()
+        self._catch_up()
+        self._paused_at = time.perf_counter()
+
+    def unpause(self) -> None:
+        self._clock_start += time.perf_counter() - self._paused_at
+        self._loop.collector.stopwatch.skip()
+
+    def tell_of_end(self) -> None:
+        for callback in self._callbacks:
+            callback.on_end(self._run)
 
     def finish(self) -> None:
         """Logs what no row holds yet, and saves the run as it is now."""
@@ -281,6 +303,7 @@ class Monitor:
         finally:  # The metrics have been popped, so this is their only chance.
             self._log.write(run.steps, run.env_steps, metrics)
             self._logging.done_at = run.steps
+            self.latest.update(metrics)
 
     def _episode_metrics(self) -> dict[str, float]:
         fresh = [] if self._on_episode else self._loop.pop_episodes()
@@ -291,7 +314,7 @@ class Monitor:
             "episode/return": statistics.fmean(episode.score for episode in episodes),
             "episode/length": statistics.fmean(episode.length for episode in episodes),
         }
-        if self._is_self_play:  # The mean over its agents is always 0.
+        if self._is_self_play:  # The mean over opponents says nothing.
             del metrics["episode/return"]
         if (rate := success_rate(episodes)) is not None:
             metrics["episode/success_rate"] = rate

@@ -148,7 +148,7 @@ class Site:
             "its Dict or Tuple of actions": simulator.spec.action_parts,
             "its mask outside the observation": simulator.reader.has_mask_apart,
             "its way of resetting": not (convention.resets_at_once and convention.resets_itself),
-            "a learner of your own": not job.has_shipped_learner or self.actor_type is not Actor,
+            "a learner of your own": not job.has_shipped_base or self.actor_type is not Actor,
         }
         return " and ".join(name for name, applies in needs.items() if applies)
 

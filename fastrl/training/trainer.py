@@ -3,11 +3,11 @@
 import logging
 import math
 import shlex
+import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from fastrl.collect.evaluation import Evaluation
 from fastrl.collect.weights import PolicyCopy
 from fastrl.config.agents import AgentSettings
 from fastrl.errors import TrainingError
-from fastrl.runs.folder import FolderLostError, RunFolder, is_full_disk
+from fastrl.runs.folder import FolderLostError, is_full_disk
+from fastrl.runs.loggers import ServiceLogger, services_of
 from fastrl.runs.machine import describe_machine
 from fastrl.runs.run import Run
 from fastrl.training.loops.base import AnyLoop
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 def begin(loop: AnyLoop) -> None:
     """What a run does before its first step, and a resumed one does not do again."""
     config = loop.job.config
+    services_of(config)
     about_agents = AgentSettings.of(config).agent_cautions(
         has_agents=bool(loop.envs and loop.envs.spec.agents)
     )
@@ -45,31 +47,26 @@ def begin(loop: AnyLoop) -> None:
         take_weights(loop.learner, replace(config, init_from=source), scaler)
 
 
-def train_loop(
-    loop: AnyLoop,
-    folder: RunFolder,
-    saver: Saver,
-    stored: Checkpoint | None = None,
-    *,
-    resumed: bool = True,
-) -> Run:
+@contextmanager
+def training_of(
+    loop: AnyLoop, saver: Saver, stored: Checkpoint | None = None, *, resumed: bool = True
+) -> Iterator["Training"]:
     """`stored` is the checkpoint that the loop was restored from, if the run had reached one."""
-    job, policy = loop.job, PolicyCopy(loop.learner.policy)
+    job, policy, folder = loop.job, PolicyCopy(loop.learner.policy), saver.folder
     run = job.run_in(folder.path, policy.policy)
+    # Loggers come last, so that they see what the user's callbacks add to a row.
+    callbacks = [*job.callbacks, *map(ServiceLogger, services_of(job.config))]
     with _advice_on_a_full_disk(run), ExitStack() as ending:
-        for callback in job.callbacks:
+        for callback in callbacks:
             ending.callback(callback.close)
-        monitor = Monitor(run, loop, policy, saver)
+        monitor = Monitor(run, loop, policy, saver, callbacks)
         if stored:
             restore(monitor, "monitor", stored)
         folder.require_held()
         folder.summary.unlink(missing_ok=True)
         if resumed:  # Only now, or a cut could leave more steps beside a summary of "finished".
             folder.write_config(job.run_spec)
-        _train_and_summarize(run, loop, monitor, saver)
-        for callback in job.callbacks:
-            callback.on_end(run)
-    return run
+        yield Training(run, loop, monitor, saver)
 
 
 @contextmanager
@@ -98,7 +95,7 @@ def _image_cautions(loop: AnyLoop) -> Iterator[str]:
 
 def _key_cautions(loop: AnyLoop) -> Iterator[str]:
     config, keys = loop.job.config, loop.spec.unprivileged_keys()
-    if not keys or not loop.job.has_shipped_learner:
+    if not keys or not loop.job.has_shipped_base:
         return
     if config.actor_keys is None:
         yield (
@@ -109,52 +106,141 @@ def _key_cautions(loop: AnyLoop) -> Iterator[str]:
         yield "With shared_trunk, the critic does not get the privileged observations either."
 
 
-def _train_and_summarize(run: Run, loop: AnyLoop, monitor: Monitor, saver: Saver) -> None:
-    startup_seconds = time.perf_counter() - loop.job.created
-    summarize = partial(_summarize, run, loop, monitor, saver, startup_seconds)
-    signals, deadline = Signals(lambda: run.stop("signal")), deadline_of(loop.job)
+class Training:
+    """A run that is ready for its first step. Until it ends, `advance` may be called again."""
 
-    def rescue(number: int | None) -> None:
-        run.stop("signal" if number else "time_limit")
+    def __init__(self, run: Run, loop: AnyLoop, monitor: Monitor, saver: Saver) -> None:
+        self.run, self.torch_state, self.latest_metrics = run, loop.torch_state, monitor.latest
+        self.is_paused = False
+        self._loop, self._monitor = loop, monitor
+        self._startup_seconds = time.perf_counter() - loop.job.created
+        self._saver, self._deadline = saver, deadline_of(loop.job)
+        self._has_started = False
+        self._while_training = ExitStack()
+
+    def advance(self, until: float = math.inf) -> None:
+        """Ends the run, unless it reaches this step first. With a step, Ctrl-C only pauses too."""
+        run, loop, monitor = self.run, self._loop, self._monitor
+        signals = Signals(lambda: run.stop("signal"))
+        watchdog = Watchdog(
+            signals,
+            is_out_of_time=self._is_out_of_time,
+            steps=lambda: loop.envs.steps if loop.envs else loop.steps,
+            rescue=self._rescue,
+        )
+        self.is_paused, status = False, "failed"
+        final: Evaluation | None = None
+        try:
+            with watchdog:
+                with _closing_envs_that_may_hang(loop, signals), self._while_training as stack:
+                    if not self._has_started:
+                        if self._saver.recorder:
+                            stack.enter_context(self._saver.recorder.recording())
+                        stack.callback(setattr, run, "_call_envs", None)
+                    self._train(signals, watchdog, until)
+                    if self.is_paused:
+                        self._while_training = stack.pop_all()
+                if self.is_paused:
+                    signals.raise_received()
+                    return
+                loop.stop_collecting()
+                watchdog.is_evaluating = True
+                final = monitor.evaluate(SeedStream.FINAL_EVALUATION) if monitor.evaluate else None
+            if run.stopped_by == "time_limit":  # It may have passed while the run ended anyway.
+                run.stopped_by = _reason_at_time_limit(run, monitor)
+            status = "stopped" if run.stopped else "finished"
+        except FloatingPointError as error:
+            raise TrainingError(f"{run.algo} at step {loop.steps}: {error}") from error
+        except Hung as error:
+            run.stop("time_limit")
+            raise TrainingError(
+                f"{run.env} hangs at step {loop.steps:,}, and the time limit has passed"
+            ) from error
+        except (KeyboardInterrupt, SystemExit):
+            status = "interrupted"
+            raise
+        finally:
+            if not self.is_paused:
+                self._summarize(status, final)
+        monitor.tell_of_end()
+
+    def abandon(self, status: str) -> None:
+        """Saves a paused run, and ends it without an evaluation."""
+        self.is_paused = False
+        self._monitor.unpause()
+        with self._while_training:
+            _save_after_fault(self.run, self._monitor)
+        self._summarize(status, None)
+
+    def _is_out_of_time(self) -> bool:
+        is_late = time.perf_counter() >= deadline_of(self._loop.job)
+        return is_late or self.run.stopped_by == "time_limit"
+
+    def _rescue(self, number: int | None) -> None:
+        self.run.stop("signal" if number else "time_limit")
         with suppress(OSError):  # The terminal may be gone.
-            logger.warning("%s does not answer, and its call cannot be interrupted.", run.env)
-        _save_after_fault(run, monitor)
-        summarize("interrupted" if number else "failed", None)
+            logger.warning("%s does not answer, and its call cannot be interrupted.", self.run.env)
+        _save_after_fault(self.run, self._monitor)
+        self._summarize("interrupted" if number else "failed", None)
 
-    watchdog = Watchdog(
-        signals,
-        is_out_of_time=lambda: run.stopped_by == "time_limit" or time.perf_counter() >= deadline,
-        steps=lambda: loop.envs.steps if loop.envs else loop.steps,
-        rescue=rescue,
-    )
-    status = "failed"
-    final: Evaluation | None = None
-    try:
-        with watchdog:
-            recording = saver.recorder.recording() if saver.recorder else nullcontext()
-            with _closing_envs_that_may_hang(loop, signals), recording:
+    def _summarize(self, status: str, final: Evaluation | None) -> None:
+        parts = self.run, self._loop, self._monitor, self._saver
+        _summarize(*parts, self._startup_seconds, status, final)
+
+    def _train(self, signals: Signals, watchdog: Watchdog, until: float) -> None:
+        run, monitor = self.run, self._monitor
+        with signals:
+            try:
                 try:
-                    _train(run, loop, monitor, signals, watchdog)
+                    self._update_until(until, signals)
                 finally:
-                    run._call_envs = None
-            loop.stop_collecting()
-            watchdog.is_evaluating = True
-            final = monitor.evaluate(SeedStream.FINAL_EVALUATION) if monitor.evaluate else None
-        if run.stopped_by == "time_limit":  # It may have passed while the run was ending anyway.
-            run.stopped_by = _reason_at_time_limit(run, monitor)
-        status = "stopped" if run.stopped else "finished"
-    except FloatingPointError as error:
-        raise TrainingError(f"{run.algo} at step {loop.steps}: {error}") from error
-    except Hung as error:
-        run.stop("time_limit")
-        raise TrainingError(
-            f"{run.env} hangs at step {loop.steps:,}, and the time limit has passed"
-        ) from error
-    except (KeyboardInterrupt, SystemExit):
-        status = "interrupted"
-        raise
-    finally:
-        summarize(status, final)
+                    signals.stand_by()
+                    watchdog.wait_for_rescue()
+                if (
+                    signals.received == signal.SIGINT
+                    and until < math.inf
+                    and run.stopped_by == "signal"
+                ):
+                    run.stopped_by = None
+                if run.steps < run.config.steps and not run.stopped:
+                    monitor.pause()
+                    self.is_paused = True
+                    return
+            except Interrupted:
+                signals.stand_by()
+            except (KeyboardInterrupt, SystemExit):  # From the program's handler, or a callback.
+                _finish(run, monitor)
+                raise
+            except (Exception, Hung) as error:
+                # A scheduler signals the workers too.
+                if not (signals.received and isinstance(error, TrainingError | Hung)):
+                    _save_after_fault(run, monitor, error)
+                    raise
+            _finish(run, monitor)
+        if signals.received:
+            _say_saved(run)
+            signals.raise_received()
+
+    def _update_until(self, until: float, signals: Signals) -> None:
+        run, loop, monitor = self.run, self._loop, self._monitor
+        if self._has_started:
+            monitor.unpause()
+        else:
+            self._has_started = True
+            monitor.start()
+            # A group's limit may have passed during start-up. Its jobs then get one update each.
+            if run.stopped_by == "time_limit" and not (monitor.is_at_target or signals.received):
+                run.stopped_by, self._deadline = None, -math.inf
+        last, deadline = min(until, run.config.steps), self._deadline
+        while run.steps < last and not run.stopped:
+            monitor.is_advancing = True
+            _advance(loop)
+            monitor.is_advancing = False
+            if loop.collector.why_ended:
+                run.stop(loop.collector.why_ended)
+            monitor.after_update()
+            if signals.lap() >= deadline:
+                run.stop("time_limit")
 
 
 @contextmanager
@@ -215,47 +301,6 @@ def _evaluation_summary(final: Evaluation | None) -> dict[str, Any]:
     blank = dict.fromkeys(("return", "return_std", "success_rate"))
     means = {"info": final.info_means if final else {}}
     return {f"eval_{name}": value for name, value in {**blank, **metrics, **means}.items()}
-
-
-def _train(run: Run, loop: AnyLoop, monitor: Monitor, signals: Signals, watchdog: Watchdog) -> None:
-    with signals:
-        try:
-            try:
-                _update_until_stopped(run, loop, monitor, signals)
-            finally:
-                signals.stand_by()
-                watchdog.wait_for_rescue()
-        except Interrupted:
-            signals.stand_by()
-        except (KeyboardInterrupt, SystemExit):  # From the program's own handler, or a callback.
-            _finish(run, monitor)
-            raise
-        except (Exception, Hung) as error:
-            # A scheduler signals the workers too.
-            if not (signals.received and isinstance(error, TrainingError | Hung)):
-                _save_after_fault(run, monitor, error)
-                raise
-        _finish(run, monitor)
-    if signals.received:
-        _say_saved(run)
-        signals.raise_received()
-
-
-def _update_until_stopped(run: Run, loop: AnyLoop, monitor: Monitor, signals: Signals) -> None:
-    deadline = deadline_of(loop.job)
-    monitor.start()
-    # A group's limit may have passed during start-up. With one update each, its jobs still get on.
-    if run.stopped_by == "time_limit" and not (monitor.is_at_target or signals.received):
-        run.stopped_by, deadline = None, -math.inf
-    while run.steps < run.config.steps and not run.stopped:
-        monitor.is_advancing = True
-        _advance(loop)
-        monitor.is_advancing = False
-        if loop.collector.why_ended:
-            run.stop(loop.collector.why_ended)
-        monitor.after_update()
-        if signals.lap() >= deadline:
-            run.stop("time_limit")
 
 
 def _finish(run: Run, monitor: Monitor) -> None:

@@ -213,6 +213,30 @@ def test_an_env_that_breaks_the_api_ends_the_run_with_the_cause(train, game, mes
         train("ppo", game, steps=100, self_play="off")
 
 
+def test_a_reward_for_an_agent_that_has_left_is_named(train, caplog):
+    def step(self, actions):
+        obs, rewards, terminated, *rest = Roles.step(self, {"ann": 0, "bob": 1})
+        return obs, rewards, terminated | {"ann": True}, *rest
+
+    train("a2c", faulty(Roles, step=step, length=2), steps=20)
+    assert "pays 'ann' while that is out of play" in caplog.text
+
+
+def test_an_env_that_samples_its_spaces_repeats(train):
+    class Sampling(Roles):
+        def __init__(self):
+            super().__init__()
+            self.observed = Box(0, 1, (2,))
+
+        def reset(self, seed=None):
+            return super().reset(seed)
+
+        def see(self, name):
+            return self.observed.sample()
+
+    assert_same_learner(*(train("a2c", Sampling, steps=50) for _ in range(2)))
+
+
 def test_settings_that_have_no_effect_are_named(train, caplog):
     train("a2c", "CartPole-v1", steps=8, agent_index=True)
     train("a2c", Roles, steps=8, opponents=2)

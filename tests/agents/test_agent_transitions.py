@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pettingzoo.classic.tictactoe import tictactoe
 from probe_games import Crowd, Queue, Recall, Roles
 
 import fastrl
@@ -138,6 +139,25 @@ def test_a_pools_rows_reach_their_own_envs_whatever_the_order(threads, monkeypat
             assert not rollout["reward"][~ended].any()
             assert set(rollout["reward"][ended]) == {-1, 0, 1}
             assert valid.mean() > 0.75
+
+
+def test_a_time_limit_on_a_board_game_restarts_only_the_games_that_it_cuts():
+    with loop_of("a2c", "TicTacToe-v1", horizon=32, num_envs=8, max_episode_steps=6) as loop:
+        for rollout, _ in rollouts_of(loop, 3):
+            stones, valid = rollout["obs"]["obs"].sum((2, 3, 4)), rollout["valid"]
+            assert set(stones[valid]) == set(range(6))
+            assert set(stones[1:][rollout["truncated"][:-1]]) == {6}
+            assert rollout["terminated"].any()
+        assert {each.length for each in loop.pop_episodes()} == {5, 6}
+
+
+def test_a_player_that_is_cut_off_out_of_turn_bootstraps_under_its_last_mask():
+    with loop_of("dqn", tictactoe.env, max_episode_steps=3, learning_starts=10**6) as loop:
+        for _ in range(20):
+            loop.advance()
+        batch = loop.buffer.sample(200)
+    is_cut = batch.next_obs["observation"].sum((1, 2, 3)) == 3
+    assert set(batch.next_obs["action_mask"][is_cut].sum(1)) == {6, 7}
 
 
 def test_a_curriculum_reaches_the_env_and_infos_are_means_over_agents(train):

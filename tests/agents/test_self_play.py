@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from probe_games import Nim, Pennies, Recall, Roles, Turns
+from probe_games import Neighbours, Nim, Pennies, Recall, Roles, Turns
 
 import fastrl
 from fastrl import UsageError
@@ -34,6 +34,17 @@ class Unpaid(FirstWins):
         self.finish()
 
 
+class PaidWinner(Nim):
+    def finish(self, **rewards):
+        super().finish(**{name: max(reward, 0) for name, reward in rewards.items()})
+
+
+class Taxed(Nim):
+    def move(self, name, action):
+        super().move(name, action)
+        self.rewards[name] -= 0.01
+
+
 class Fireworks(FirstWins):
     """Both gain a point, and then lose it."""
 
@@ -46,7 +57,16 @@ class Fireworks(FirstWins):
 
 @pytest.mark.parametrize(
     ("game", "found"),
-    [(Nim, "on"), (Pennies, "on"), (Recall, "off"), (Roles, "off"), (Fireworks, "off")],
+    [
+        (Nim, "on"),
+        (Pennies, "on"),
+        (PaidWinner, "on"),
+        (Taxed, "on"),
+        (Neighbours, "off"),
+        (Recall, "off"),
+        (Roles, "off"),
+        (Fireworks, "off"),
+    ],
 )
 def test_random_play_shows_whether_agents_are_opponents(train, caplog, game, found):
     run = train("ppo", game, preset=None, **SHORT)
@@ -142,6 +162,15 @@ def test_eval_compares_players_on_the_command_line(train, capsys):
     assert " won, " in capsys.readouterr().out
 
 
+def test_either_player_may_have_an_encoder(train):
+    encoder = torch.nn.Linear(7, 4)
+    plain, own = (train("ppo", "KuhnPoker-v1", encoder=x, **SHORT) for x in (None, encoder))
+    for run, against in (plain, own), (own, plain):
+        assert len(fastrl.evaluate(run, against=against, encoder=encoder).returns) == 1
+    with pytest.raises(UsageError, match="for the opponent: this run uses the encoder"):
+        fastrl.evaluate(plain, against=own)
+
+
 def test_an_opponent_that_cannot_play_is_refused(train):
     game, other = (train("ppo", env, **SHORT) for env in ("TicTacToe-v1", "CartPole-v1"))
     stacked = train("ppo", "TicTacToe-v1", history=2, **SHORT)
@@ -151,6 +180,7 @@ def test_an_opponent_that_cannot_play_is_refused(train):
         (game, "randon", "randon"),
         (game, 3, "a run or a policy"),
         (other, "random", "CartPole-v1 has one"),
+        (train("a2c", "IntersectionMultiAgent-v0", steps=4), "random", "as a team"),
     ]:
         with pytest.raises(UsageError, match=message):
             fastrl.evaluate(run, against=against)

@@ -201,3 +201,25 @@ def test_failed_export_keeps_the_old_file(encoder, message, tmp_path, capfd):
         write_onnx(path, policy_of(spec_of(continuous(2)), "gaussian", encoder))
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
     assert capfd.readouterr() == ("", "")
+
+
+def test_float32_leaves_no_float64_in_the_file_and_keeps_within_the_bounds(tmp_path):
+    actions = BoxActions(shape=(2,), dtype="float64", low=(-0.1, -INF), high=(0.1, INF))
+    policy = policy_of(spec_of(actions, vector(3, dtype="float64")), "gaussian")
+    write_onnx(tmp_path / "policy.onnx", policy, float32=True)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "policy.onnx")).graph
+    types = {x.type.tensor_type.elem_type for x in (*graph.input, *graph.output, *graph.value_info)}
+    assert onnx.TensorProto.DOUBLE not in types | {x.data_type for x in graph.initializer}
+    obs = np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32)
+    found = act_in_onnxruntime(tmp_path / "policy.onnx", {"obs": obs})
+    assert_allclose(found, policy.act(obs), atol=1e-5)
+    assert 0.0999 < float(abs(found[:, 0]).max()) <= 0.1
+
+
+def test_float32_refuses_an_encoder_that_computes_in_float64(tmp_path):
+    class Wide(nn.Module):
+        def forward(self, obs):
+            return obs.double().sin().float()
+
+    with pytest.raises(UsageError, match="computes in float64"):
+        write_onnx(tmp_path / "p.onnx", policy_of(spec_of(discrete(2)), "q", Wide()), float32=True)

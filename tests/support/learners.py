@@ -54,7 +54,7 @@ def random_obs(spec, rng, rows):
             obs[key][:] = rng.normal(1, 2, obs[key].shape)
     if spec.masked:
         obs[MASK_KEY] = rng.random(obs[MASK_KEY].shape) < 0.5
-        obs[MASK_KEY][:, np.cumsum(spec.actions.sizes) - 1] = True
+        obs[MASK_KEY][:, np.cumsum(spec.choices.sizes) - 1] = True
     return obs
 
 

@@ -72,6 +72,7 @@ class AdvantageEstimator:
         self._config, self._lam = config, lam
         self._rollout = rollout
         self._use_vtrace = use_vtrace
+        self.intrinsic_rewards: Callable[[Observations], Operand] | None = None
         self._place = place = policy.place
 
         def value(obs: Tensors, state: Tensor | None = None) -> Tensor:
@@ -110,7 +111,7 @@ class AdvantageEstimator:
         if config.normalize_value:
             before, after = (each / self._scale + self._mean for each in (before, after))
         steps["advantage"][:], target = estimate_advantages(
-            steps | {"reward": self._rewards()},
+            steps | {"reward": self._rewards(last_obs)},
             before,
             after,
             log_ratio=self._log_ratio() if self._use_vtrace else None,
@@ -157,8 +158,10 @@ class AdvantageEstimator:
         after[rows] = self._critic.run(obs, self._state_after(rows))[0]
         return after.reshape(values[1:].shape)
 
-    def _rewards(self) -> Operand:
+    def _rewards(self, last_obs: Observations) -> Operand:
         reward = self._scale_reward(self._rollout.by_time["reward"])
+        if self.intrinsic_rewards:
+            reward = reward + self.intrinsic_rewards(last_obs)
         if self._bonus:
             return reward + self._bonus.run(self._rollout.obs)[0].reshape(reward.shape)
         return reward

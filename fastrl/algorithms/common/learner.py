@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastrl.algorithms.common.samples import RowSampler
-from fastrl.config.base import RunConfig
+from fastrl.config.base import Norm, RunConfig
 from fastrl.cuda.placement import HOST, Placement
 from fastrl.engine import ForwardPass, Update
 from fastrl.errors import UsageError
@@ -19,7 +19,7 @@ from fastrl.nets.critic import Critics
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.inputs import Inputs
 from fastrl.nets.policy import Policy
-from fastrl.nets.trunk import NetworkSpec, Trunk
+from fastrl.nets.trunk import Network, NetworkSpec, Trunk
 from fastrl.optim import Meter, Optimizer
 from fastrl.saved import Saved
 from fastrl.spec import EnvSpec, Observations
@@ -118,6 +118,23 @@ class Setup:
         indices = itertools.islice(self._memory_indices, count)
         trunks = [Trunk(network, inputs, extra=extra, memory_index=index) for index in indices]
         return Critics(trunks, inputs, owns_inputs=owns_inputs, outputs=outputs)
+
+    def make_network(self, policy: Policy, outputs: int) -> nn.Module:
+        """A new network with the policy's keys, normaliser, encoder and widths.
+
+        It has no memory and no batch norm, so its result follows from the observation alone.
+
+        Args:
+            policy: The learner's.
+            outputs: How many numbers it gives for each row.
+
+        Returns:
+            A module from raw observations to [B, outputs].
+        """
+        like = policy.architecture.actor(policy.spec, self.encoder)
+        norm: Norm = "none" if like.norm == "batch" else like.norm
+        network = replace(like, memory="none", norm=norm, scale_free=False)
+        return Network(Trunk(network, policy.inputs), policy.inputs, outputs)
 
     def compile_gradient_step(self, step: GradientStep) -> Update:
         return self.gradient_hook(self, step) if self.gradient_hook else self.compile(step.run)

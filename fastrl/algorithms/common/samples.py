@@ -15,7 +15,7 @@ from fastrl.engine import Update
 from fastrl.nets.distributions import Density
 from fastrl.nets.inputs import Tensors
 from fastrl.nets.recall import Recall, Recalled
-from fastrl.spec import Array
+from fastrl.spec import Array, Observations
 
 _STEP_FIELDS = "obs", "action", "reward", "terminated", "truncated", "valid"
 
@@ -122,6 +122,19 @@ class DeviceRollout:
     def send(self) -> None:
         for feed in self._feeds:
             feed.send()
+
+    def next_obs(self, last_obs: Observations) -> dict[str, Operand]:
+        """What each row led to, [B, ...]. After a termination, that is the row's own again."""
+        place, final = self._place, self.final_obs()
+        terminated = self.by_time["terminated"].reshape(-1)
+        led_to = {}
+        for key, rows in self.obs.items():
+            later = rows[self.source.num_envs :], place.operand(last_obs[key])
+            led_to[key] = after = place.concatenate(list(later))
+            if final:
+                after[place.operand(final[0])] = final[1][key]
+            after[terminated] = rows[terminated]
+        return led_to
 
     def final_obs(self) -> tuple[Array, dict[str, Operand]] | None:
         """The rows that a time limit ended and that were reset at once, and what each led to.

@@ -3,7 +3,7 @@
 import math
 import numbers
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class News(NamedTuple):
 class JointObservation(NamedTuple):
     news: dict[int, News]  # By the agent's place in `possible_agents`.
     state: Any  # None unless it is wanted, and the env has one.
+    paid_while_out: Any = None  # An agent that the step has paid, though it is out of play.
 
 
 def joint_env_type(env: Any) -> "type[JointEnv] | None":
@@ -66,7 +67,7 @@ class JointEnv(gymnasium.Env[JointObservation, Array]):
         self._steps, self._total = 0, 0.0
         self._playing: set[int] = set()
         self._took_part: set[int] = set()
-        result = self.env.reset(seed=seed, options=options)
+        result = self.env.reset(seed=seed, **({} if options is None else {"options": options}))
         self._has_state &= callable(self.env.unwrapped.state)  # Some keep their own data there.
         observation = self._reset(result)
         self._follow(observation.news)
@@ -84,6 +85,14 @@ class JointEnv(gymnasium.Env[JointObservation, Array]):
         is_cut = is_over and any(each.status == TRUNCATED for each in news)
         reward = self._total / len(self._took_part) if is_over else 0.0
         return observation, reward, is_over > is_cut, is_cut, _merged([each.info for each in news])
+
+    def unseeded_spaces(self) -> list[Any]:
+        """Those of its agents, but for any that all copies of the env share."""
+        shared = [vars(kind).values() for kind in type(self.env.unwrapped).__mro__]
+        of_class = {id(x) for values in shared for each in values for x in _within(each)}
+        getters = self.env.observation_space, self.env.action_space
+        spaces = (get(name) for name in self.names for get in getters)
+        return [each for each in spaces if each._np_random is None and id(each) not in of_class]
 
     def render(self) -> Any:
         return self.env.render()
@@ -147,7 +156,9 @@ class Simultaneous(JointEnv):
             if status == DUE or place in self._playing:
                 reward = _reward(name, rewards.get(name, 0.0))
                 news[place] = News(obs.get(name), infos.get(name, {}), reward, status)
-        return JointObservation(news, self._state())
+        unseen = (name for name in rewards if self._places.get(name) not in news)
+        paid_while_out = next((name for name in unseen if _reward(name, rewards[name])), None)
+        return JointObservation(news, self._state(), paid_while_out)
 
 
 class TurnBased(JointEnv):
@@ -190,6 +201,10 @@ class TurnBased(JointEnv):
             return News(obs, info, 0.0, WAITING)
         reward = _reward(name, env._cumulative_rewards[name])
         return News(obs, info, reward, _status(env.terminations[name], True))
+
+
+def _within(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else [value]
 
 
 def _status(terminated: Any, truncated: Any) -> int:

@@ -32,7 +32,8 @@ class JointReader:
     def __init__(
         self, env: JointEnv, first: JointObservation, name: str, cautions: Cautions
     ) -> None:
-        self._names = env.names
+        self._names, self._name, self._cautions = env.names, name, cautions
+        self._last_masks: dict[int, Array] = {}
         agent: gymnasium.Env[Any, Any] = gymnasium.Env()
         agent.observation_space, agent.action_space = env.own_spaces
         due = next(each for each in first.news.values() if each.status == DUE)
@@ -66,6 +67,17 @@ class JointReader:
                     raise TrainingError("it has no observation")
             except TrainingError as error:
                 raise TrainingError(f"for {self._names[place]!r}, {error}") from None
+            if MASK_KEY in rows and news.status == DUE:
+                self._last_masks[place] = rows[MASK_KEY][place].copy()
+            elif MASK_KEY in rows and not rows[MASK_KEY][place].any():
+                # Out of turn nothing is legal, yet a time limit needs a best action to bootstrap.
+                rows[MASK_KEY][place] = self._last_masks.get(place, False)
+        if obs.paid_while_out is not None:
+            self._cautions.warn(
+                "paid while out",
+                f"{self._name} pays {obs.paid_while_out!r} while that is out of play, which counts "
+                "for nothing. To pay an agent at the end, keep it in play until then.",
+            )
         state = _parts_of(obs.state)
         if (shapes := {key: part.shape for key, part in state.items()}) != self._state_shapes:
             raise TrainingError(

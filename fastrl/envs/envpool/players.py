@@ -42,7 +42,7 @@ class PlayerPool:
         if self._mover_at is None:
             owners, moves = envs.repeat(self._count), joint.reshape(-1, joint.shape[-1])
         else:
-            owners, moves = envs, joint[envs, self._movers]
+            owners, moves = envs, joint[np.arange(len(envs)), self._movers[envs]]
         self._sent = [envs, owners, self._convert(moves.astype(self._move_dtype), owners)]
         self._pool._send(self._sent)  # Which does not copy them.
 

@@ -60,8 +60,10 @@ class PoolSimulator(Simulator):
         self._ids = np.arange(len(seeds), dtype=np.int32)
         self._has_started = False
         self._in_flight = 0
+        # A pool of several players gives only whole batches, as one whose envs step apart does.
+        self._mixes_resets = self._steps_apart or has_players(env_id)
         # `_send` neither checks nor copies, so what each env was sent has to outlive its step.
-        self._sent = np.empty(len(seeds) if self._steps_apart else 1, object)
+        self._sent = np.empty(len(seeds) if self._mixes_resets else 1, object)
 
         pool_spec = self._pool.spec
         self._config = self._pool.config
@@ -111,9 +113,11 @@ class PoolSimulator(Simulator):
 
     def send(self, actions: Array, envs: Array | None) -> None:
         self._in_flight += len(actions)
+        if self._threads:
+            self._threads.follow()
+        if envs is None and self._imposed_limit and self.spec.agents:
+            envs = self._ids
         if envs is None:
-            if self._threads:
-                self._threads.follow()
             self._sent[0] = actions
             self._pool._send([self._ids, self._ids, actions])
             return
@@ -179,7 +183,7 @@ class PoolSimulator(Simulator):
 
     def _impose_limit(self, state: list[Array], limit: int) -> None:
         """Jumanji, Highway, PGX and others accept `max_episode_steps` and then run past it."""
-        if not self._steps_apart and (cut_short := self._ids[self._is_cut_short]).size:
+        if not self._mixes_resets and (cut_short := self._ids[self._is_cut_short]).size:
             # A synchronous pool cannot step some envs and reset others in one batch.
             self._pool._reset(cut_short)
             for array, first in zip(state, self._pool._recv(), strict=True):

@@ -332,6 +332,8 @@ def _seed_what_is_unseeded(env: GymEnv, seed: int) -> None:
         is_own = not hasattr(type(env), name)  # One of the class is shared with evaluation.
         if is_own and isinstance(space, gymnasium.Space) and space._np_random is None:
             space.seed(seed + index * 2**32)
+    for index, space in enumerate(env.unseeded_spaces() if isinstance(env, JointEnv) else (), 1):
+        space.seed(seed + index * 2**32)
 
 
 def _number(reward: Any) -> float:

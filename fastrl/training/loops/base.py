@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Generic, Never, TypeAlias, TypeVar
 
 import torch
 
 from fastrl.algorithms.bc import Examples
+from fastrl.algorithms.common.extension import Extensible
 from fastrl.algorithms.common.learner import Learner, OwnCritic, Setup
 from fastrl.algorithms.common.temporal_difference import Transitions
 from fastrl.buffers import ReplayBuffer, RolloutBuffer
@@ -25,7 +27,7 @@ from fastrl.runs.job import Job
 from fastrl.runs.run import overriding
 from fastrl.saved import Saved, SavedKey
 from fastrl.spec import EnvSpec
-from fastrl.torch_state import LOCK, drawing_from, lending_generator, seeded_globally, torch_threads
+from fastrl.torch_state import LOCK, HeldState, drawing_from, lending_generator, torch_threads
 from fastrl.training.batch_samplers import BatchSampler
 from fastrl.training.crowding import sparing_crowded_cores
 from fastrl.training.environments import spec_to_learn
@@ -70,14 +72,16 @@ class Loop(Generic[LearnerT]):
         self.compiler = Compiler(config.compile, self.place)
         self._gpus = [self.place.device] if self.place.device.type == "cuda" else []
         threads = learner_threads(config, spec, env_cores, self.place)
-        closing.enter_context(torch_threads(threads))
-        closing.enter_context(sparing_crowded_cores(threads))
+        assert job.torch_state
+        self.torch_state = held = job.torch_state
+        held.hold(partial(torch_threads, threads))
+        held.hold(partial(sparing_crowded_cores, threads))
         seed = SeedStream.NETWORKS.seed(config.seed)
         self._networks_generator = torch.Generator().manual_seed(seed)
-        closing.enter_context(drawing_from(self._networks_generator))
+        held.hold(partial(drawing_from, self._networks_generator))
         for gpu in self._gpus:
-            closing.enter_context(seeded_globally(seed, gpu))
-        self._users_generator = _seed_for_user_code(job, SeedStream.LEARNER, closing)
+            held.seed_globally(seed, gpu)
+        self._users_generator = _seed_for_user_code(job, SeedStream.LEARNER, held)
         self._rng = SeedStream.LEARNER.rng(config.seed)
 
     def make_learner(self, data: LearnerData, sampler: BatchSampler | None = None) -> None:
@@ -85,7 +89,7 @@ class Loop(Generic[LearnerT]):
         config, learner_type = self.learner_config, self.job.learner_type
         if not hasattr(learner_type, "saved"):  # Or it would resume with new weights.
             raise UsageError(f"{learner_type.__name__} must list what checkpoints hold in `saved`")
-        if config.sequencing and not self.job.has_shipped_learner:
+        if config.sequencing and not self.job.has_shipped_base:
             raise UsageError(f"memory needs one of fastrl's learners, not {learner_type.__name__}")
         compiler, precision = self.compiler, (config.precision, self.place.device.type)
         self._data = data
@@ -133,7 +137,10 @@ class Loop(Generic[LearnerT]):
 
     def pop_metrics(self) -> dict[str, float]:
         """Means since the last call, under the names that they are logged by."""
-        own = {f"train/{name}": value for name, value in self.learner.pop_metrics().items()}
+        learned = self.learner.pop_metrics()
+        if isinstance(self.learner, Extensible):
+            learned |= self.learner.extension.pop_metrics()
+        own = {f"train/{name}": value for name, value in learned.items()}
         if hasattr(self, "reward_scaler"):
             own["train/reward_scale"] = self.reward_scaler.scale.item()
         return own | self.collector.pop_metrics()
@@ -196,7 +203,7 @@ def _after(first: Callable[[], None], step: Callable[[], None]) -> Callable[[], 
     return both
 
 
-def _seed_for_user_code(job: Job, stream: SeedStream, closing: ExitStack) -> torch.Generator:
+def _seed_for_user_code(job: Job, stream: SeedStream, held: HeldState) -> torch.Generator:
     """Seeds torch's global generator for envs and callbacks, and gives it.
 
     A run with none of the user's code leaves it to the program's other threads, and gets a
@@ -208,7 +215,7 @@ def _seed_for_user_code(job: Job, stream: SeedStream, closing: ExitStack) -> tor
     has_users_network = job.has_encoder or not job.has_shipped_learner
     if not (has_users_env or has_users_network or job.callbacks or job.goal_reward):
         return torch.Generator().manual_seed(seed)
-    closing.enter_context(seeded_globally(seed))
+    held.seed_globally(seed)
     return torch.default_generator
 
 
@@ -218,10 +225,13 @@ AnyLoop: TypeAlias = Loop[Learner]
 @contextmanager
 def prepared(job: Job, make: Callable[[Job, ExitStack], AnyLoop]) -> Iterator[AnyLoop]:
     """A loop that is ready to advance. Its threads and processes end with the block."""
-    with usual_modes(), ExitStack() as closing:
-        _seed_for_user_code(job, SeedStream.ENVS, closing)  # Making an env may already draw.
+    with ExitStack() as closing:
+        held = HeldState()
+        closing.callback(held.release)
+        held.hold(usual_modes)
+        _seed_for_user_code(job, SeedStream.ENVS, held)  # Making an env may already draw.
         try:
-            loop = make(job, closing)
+            loop = make(replace(job, torch_state=held), closing)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise UsageError(str(error)) from error
         require_resumable(loop, loop.learner)

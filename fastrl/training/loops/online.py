@@ -92,7 +92,7 @@ class OnPolicyLoop(EnvLoop[OnPolicyLearner, RolloutBuffer, Observations]):
         assert isinstance(self.learner_config, RolloutConfig)
         site, config = self.site, self.learner_config
         self._config = config
-        is_ready = job.has_shipped_learner or getattr(job.learner_type, "reads_final_obs", False)
+        is_ready = job.has_shipped_base or getattr(job.learner_type, "reads_final_obs", False)
         if site.envs.resets_at_once and not is_ready:
             raise UsageError(
                 f"{site.envs.name} resets at once, so its rollouts have no row for a final "

@@ -1,0 +1,192 @@
+"""A run that the user's own loop advances."""
+
+import logging
+import math
+import numbers
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+from fastrl.api.notebook import NotebookBar
+from fastrl.api.stored import PathLike
+from fastrl.api.training import make_job, opened
+from fastrl.config.base import RunConfig
+from fastrl.distributed.torchrun.collectives import launched_ranks
+from fastrl.engine.modes import usual_modes
+from fastrl.envs import EnvSource
+from fastrl.envs.simulator import GoalReward
+from fastrl.errors import UsageError
+from fastrl.nets.encoders import Encoder
+from fastrl.runs.run import Callback, Run
+from fastrl.training.trainer import Training
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains as `train` does, a few steps at a time, and ends with the same weights.
+
+    Use it in a `with` block, or call `close`. Between calls, torch's threads, modes and generator
+    are the program's own. In a Jupyter notebook it shows a live bar.
+
+    Args:
+        algo: As for `train`, like all the others.
+        env: The env.
+        out: The run folder.
+        resume: Whether to continue a run that is already in `out`.
+        config: A TOML file, or a config object.
+        preset: The name of a preset, or "none".
+        encoder: Your own network.
+        goal_reward: The reward for hindsight replay.
+        callbacks: Are called within `advance`.
+        **settings: Among them `steps`, the length of the whole run, which schedules follow.
+
+    Attributes:
+        run: Has the `policy`, the `steps` so far, and once it is finished the `summary`.
+
+    Raises:
+        UsageError: As `train`, and under torchrun.
+    """
+
+    run: Run
+
+    @usual_modes()
+    def __init__(
+        self,
+        algo: str,
+        env: EnvSource | None = None,
+        *,
+        out: PathLike | None = None,
+        resume: bool = False,
+        config: RunConfig | PathLike | None = None,
+        preset: str | None = None,
+        encoder: Encoder | None = None,
+        goal_reward: GoalReward | None = None,
+        callbacks: Sequence[Callback] = (),
+        **settings: Any,
+    ) -> None:
+        if launched_ranks() > 1:
+            raise UsageError("a Trainer runs in one process; under torchrun, call fastrl.train")
+        job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
+        with ExitStack() as stack:
+            training = stack.enter_context(opened(job, out, resume=resume))
+            self.run = training if isinstance(training, Run) else training.run
+            self._goal, self._has_warned = self.run.steps, False
+            self._latest = {} if isinstance(training, Run) else training.latest_metrics
+            self._bar = NotebookBar(self.run, self._latest)
+            self._open = _Paused(training, stack.pop_all())
+        self._open.do(lambda training: training.advance(self._goal))
+        # A notebook's cell that is run again drops its trainer, and so does the program's end.
+        weakref.finalize(self, self._open.abandon, "interrupted")
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its `steps`, was stopped, has failed, or was closed."""
+        return self._open.training is None
+
+    def advance(self, steps: float | None = None) -> dict[str, float]:
+        """Trains for this many more steps, or to the end of the run.
+
+        It pauses only between updates, so it may go further, and the next call then does that much
+        less. At the run's end it evaluates, writes the summary, and closes the envs. Ctrl-C ends
+        the call after the update that is under way, and the trainer can go on.
+
+        Args:
+            steps: A whole number, 0 or more. None is all that are left.
+
+        Returns:
+            The last value of each metric that has been logged.
+
+        Raises:
+            UsageError: If `steps` is no such number.
+            TrainingError: If the run fails. It is then saved, if it can be, and finished.
+        """
+        is_number = isinstance(steps, numbers.Real) and not isinstance(steps, bool)
+        if steps is not None and not (is_number and steps >= 0 and float(steps).is_integer()):
+            raise UsageError(f"advance takes a whole number of steps, 0 or more, not {steps!r}")
+        total = self.run.config.steps
+        self._goal = max(self._goal, total) if steps is None else self._goal + int(steps)
+        if self.finished:
+            self._warn_if_asked_for_more()
+            return dict(self._latest)
+        try:
+            with self._bar.shown():
+                self._open.do(lambda training: training.advance(self._goal))
+        except KeyboardInterrupt:
+            self._goal = self.run.steps
+            raise
+        return dict(self._latest)
+
+    def close(self) -> Run:
+        """Ends the run where it is: it is saved and evaluated, and `resume` can continue it.
+
+        Returns:
+            The run, with its `summary`.
+
+        Raises:
+            TrainingError: If the evaluation fails.
+        """
+        if not self.finished:
+            self.run.stop("close")
+            self._open.do(lambda training: training.advance(math.inf))
+        return self.run
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.close()
+        else:
+            self._open.abandon("failed" if issubclass(error_type, Exception) else "interrupted")
+
+    def _warn_if_asked_for_more(self) -> None:
+        if self._goal > self.run.steps and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "This run has ended at step %s, so advance does nothing. To extend it, make a "
+                "Trainer with the same out, resume=True and more steps.",
+                f"{self.run.steps:,}",
+            )
+
+
+class _Paused:
+    """A training between two calls. It holds no `Trainer`, so that one can be dropped."""
+
+    def __init__(self, training: Training | Run, stack: ExitStack) -> None:
+        """`stack` closes the training. A run that had ended already has none."""
+        self.training = training if isinstance(training, Training) else None
+        self._stack, self._process, self._is_busy = stack, os.getpid(), False
+        if self.training is None:
+            stack.close()
+        else:
+            self.training.torch_state.release()
+
+    def do(self, work: Callable[[Training], None]) -> None:
+        if (training := self.training) is None:
+            return
+        if self._is_busy:
+            raise UsageError("this trainer is already advancing; a callback can call run.stop()")
+        self._is_busy = True
+        training.torch_state.regain()
+        try:
+            work(training)
+        except BaseException:
+            if not training.is_paused:
+                self.training = None
+                with self._stack:
+                    raise
+            raise
+        finally:
+            self._is_busy = False
+            if training.is_paused:
+                training.torch_state.release()
+        if not training.is_paused:
+            self.training = None
+            self._stack.close()
+
+    def abandon(self, status: str) -> None:
+        if os.getpid() == self._process and not self._is_busy:  # A forked child leaves it alone.
+            self.do(lambda training: training.abandon(status))
