@@ -47,9 +47,18 @@ def gae(
     lam: float = 0.95,
     valid: Steps | None = None,
 ) -> tuple[Steps, Steps]:
-    """Generalised advantage estimation (Schulman et al. 2016). Gives (advantage, target).
+    """Generalised advantage estimation (Schulman et al. 2016).
 
-    The target, `advantage + value`, is the lambda-return.
+    Args:
+        reward, value, next_value, terminated, truncated, valid: [T, N] or [T] each.
+        gamma, lam: The discount, and the trace's decay, from 0 to 1.
+
+    Returns:
+        The advantage, and the target: `advantage + value`, which is the lambda-return.
+
+    Raises:
+        ValueError: If a shape differs or a setting is out of range.
+        TypeError: If an array holds no numbers.
     """
     if _core.need_no_conversion((reward, value, next_value), terminated, truncated, valid):
         return _core.gae(reward, value, next_value, terminated, truncated, valid, gamma, lam)
@@ -70,6 +79,18 @@ def n_step_returns(
     """The discounted sum of the next `n` rewards, plus the discounted value after them.
 
     A window stops early, and bootstraps there, at the end of its episode or of the rollout.
+
+    Args:
+        reward, next_value, terminated, truncated, valid: [T, N] or [T] each.
+        n: The most steps in a window.
+        gamma: The discount.
+
+    Returns:
+        The targets.
+
+    Raises:
+        ValueError: If a shape differs or a setting is out of range.
+        TypeError: If an array holds no numbers.
     """
     if _core.need_no_conversion((reward, next_value), terminated, truncated, valid):
         return _core.n_step_returns(reward, next_value, terminated, truncated, valid, n, gamma)
@@ -91,12 +112,21 @@ def vtrace(
     max_c: float = 1.0,
     valid: Steps | None = None,
 ) -> tuple[Steps, Steps]:
-    """V-trace (Espeholt et al. 2018), for off-policy rollouts. Gives (advantage, target).
+    """V-trace (Espeholt et al. 2018), for off-policy rollouts. With ratios of 1, it is `gae`.
 
-    `log_ratio` is the action's log-probability under the policy being learned, minus that under
-    the policy that acted. The ratio is capped at `max_rho` where it weights a TD error, and at
-    `max_c` in the trace. The advantage already includes its capped ratio. With ratios of 1, the
-    results are those of `gae`.
+    Args:
+        reward, value, next_value, terminated, truncated, valid: [T, N] or [T] each.
+        log_ratio: The action's log-probability under the policy being learned, minus that under the
+            policy that acted.
+        gamma, lam: As for `gae`.
+        max_rho, max_c: The ratio's caps, where it weights a TD error and in the trace.
+
+    Returns:
+        The advantage, which already includes its capped ratio, and the target.
+
+    Raises:
+        ValueError: If a shape differs or a setting is out of range.
+        TypeError: If an array holds no numbers.
     """
     numbers = {"reward": reward, "value": value, "next_value": next_value, "log_ratio": log_ratio}
     rest = (terminated, truncated, valid, gamma, lam, max_rho, max_c)

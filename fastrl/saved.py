@@ -8,9 +8,11 @@ from typing import TypeAlias
 class SavedKey:
     """An entry of `saved` that says more than a plain name, whose key lacks its leading `_`.
 
-    `key` is the name in the file, and `attribute` the name in the code, if that is another.
-    If it is `optional`, an instance may lack the attribute, and a checkpoint may lack the key:
-    then the attribute stays as it was made. So a key that is added later must be optional.
+    Args:
+        key: The name in the file.
+        attribute: The name in the code, if that is another.
+        optional: Whether an instance may lack the attribute, and a checkpoint the key. The
+            attribute then stays as it was made, so a key that is added later must be optional.
     """
 
     key: str

@@ -29,7 +29,17 @@ from fastrl.spec import Observations
 
 
 def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
-    """[B], [B] -> [B]."""
+    """The loss whose gradient is the policy gradient, negated.
+
+    Args:
+        log_prob, advantage: [B] each.
+
+    Returns:
+        [B].
+
+    Raises:
+        ValueError: If their shapes differ.
+    """
     require_same_shape(log_prob=log_prob, advantage=advantage)
     return -log_prob * advantage
 

@@ -38,14 +38,36 @@ _ADAPTIVE_LR_RANGE = 1e-6, 1e-2
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, *, clip: Tensor) -> Tensor:
-    """The objective of eq. 7, negated. [B], [B] -> [B]."""
+    """PPO's objective (eq. 7), negated.
+
+    Args:
+        log_ratio, advantage: [B] each.
+        clip: How far the ratio may move from 1.
+
+    Returns:
+        [B].
+
+    Raises:
+        ValueError: If their shapes differ.
+    """
     require_same_shape(log_ratio=log_ratio, advantage=advantage)
     ratio = log_ratio.exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, *, clip: Tensor | None) -> Tensor:
-    """Squared error, which gains nothing from moving further than `clip`. [B] each -> [B]."""
+    """Squared error, which gains nothing from moving further than `clip` from the old value.
+
+    Args:
+        value, old_value, target: [B] each.
+        clip: None for plain squared error.
+
+    Returns:
+        [B].
+
+    Raises:
+        ValueError: If their shapes differ.
+    """
     require_same_shape(value=value, old_value=old_value, target=target)
     error = (value - target).square()
     if clip is None:
@@ -55,7 +77,14 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, *, clip: Tensor
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """An estimate of KL(old, new) from the old policy's samples, never negative. [B] -> [B]."""
+    """An estimate of KL(old, new) from the old policy's samples, never negative.
+
+    Args:
+        log_ratio: [B], of the new probabilities over the old.
+
+    Returns:
+        [B].
+    """
     return log_ratio.exp() - 1 - log_ratio
 
 

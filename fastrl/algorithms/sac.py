@@ -40,13 +40,32 @@ from fastrl.saved import Saved
 
 
 def soft_value(q: Tensor, log_prob: Tensor, *, temperature: Tensor) -> Tensor:
-    """A sample of the state's value with its entropy bonus (eq. 3). [B], [B] -> [B]."""
+    """A sample of the state's value with its entropy bonus (SAC's eq. 3).
+
+    Args:
+        q, log_prob: [B] each, of an action that the policy drew.
+        temperature: The bonus's weight.
+
+    Returns:
+        [B].
+
+    Raises:
+        ValueError: If their shapes differ.
+    """
     require_same_shape(q=q, log_prob=log_prob)
     return q - temperature * log_prob
 
 
 def temperature_loss(log_temperature: Tensor, log_prob: Tensor, *, entropy: Tensor) -> Tensor:
-    """Raises the temperature while the policy has less than this entropy. [], [B] -> [B]."""
+    """Raises the temperature while the policy has less than this entropy.
+
+    Args:
+        log_temperature, entropy: One number each.
+        log_prob: [B].
+
+    Returns:
+        [B].
+    """
     return -log_temperature * (log_prob.detach() + entropy)
 
 

@@ -34,7 +34,15 @@ from fastrl.saved import Saved
 
 
 def smooth_target_action(action: Tensor, noise: Tensor, *, std: Tensor, clip: Tensor) -> Tensor:
-    """Target policy smoothing (eq. 14), within -1 to 1. [B, D], [B, D] -> [B, D]."""
+    """Target policy smoothing (TD3's eq. 14).
+
+    Args:
+        action, noise: [B, D] each. The noise is standard normal.
+        std, clip: Its scale, and its largest size after that.
+
+    Returns:
+        [B, D], within -1 to 1.
+    """
     return (action + (std * noise).clamp(-clip, clip)).clamp(-1, 1)
 
 

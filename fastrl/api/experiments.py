@@ -42,10 +42,21 @@ def train_seeds(
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Group:
-    """As `train`, for each of `seeds`, side by side in other processes.
+    """As `train`, for several seeds, side by side in other processes.
 
-    Each gets its own copy of the env function, encoder and callbacks. A seed that fails is
-    named in the result's `failures`, and the others go on.
+    Each gets its own copy of the env function, encoder and callbacks.
+
+    Args:
+        algo, env, config, preset, encoder, goal_reward, callbacks, **settings: As for `train`.
+        seeds: Whole numbers.
+        out: The folder that gets a run for each.
+        resume: Whether to continue a group that is already there. The seeds then join its own.
+
+    Returns:
+        The group. A seed that fails is named in its `failures`, and the others go on.
+
+    Raises:
+        UsageError: As `train`, and if `seed` is given too.
     """
     if "seed" in settings:
         raise UsageError("give either seed or seeds, not both")

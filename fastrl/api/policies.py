@@ -41,7 +41,19 @@ RANDOM = "random"
 def load_policy(
     run: PathLike, *, checkpoint: CheckpointName = "last", encoder: Encoder | None = None
 ) -> Policy:
-    """The policy of a run folder. It needs no environment, and loading runs no stored code."""
+    """The policy of a run folder. It needs no environment, and loading runs no stored code.
+
+    Args:
+        run: A run folder, or a `Run`.
+        checkpoint: "last", or "best" for the policy at its best periodic evaluation.
+        encoder: The one that the run was trained with, if any.
+
+    Returns:
+        The policy, on the CPU.
+
+    Raises:
+        UsageError: If the checkpoint is missing or damaged, or the encoder is missing.
+    """
     return open_checkpoint(RunFolder.existing(run), checkpoint).policy(encoder)
 
 
@@ -90,11 +102,25 @@ def evaluate(
 ) -> Evaluation:
     """Plays a stored policy. By default this repeats the episodes of the run's `eval_return`.
 
-    With `reset_options`, one env plays an episode for each of them, in order, beginning it with
-    `reset(options=...)`. An `env` that is not the run's gets only the `env_option` here.
-    With `deterministic=False`, actions are sampled, from a stream that follows from `seed`.
-    In self-play it plays `against` "random", which is the default, a run, a checkpoint's file or
-    a loaded policy. The result then also has `wins`, `draws` and `losses`.
+    Args:
+        run: A run folder, or a `Run`.
+        episodes, seed: By default the run's `eval_episodes` and `seed`.
+        checkpoint: "last", or "best" for the policy at its best periodic evaluation.
+        env, env_option: Another env or options than the run's. Your own env must be given again.
+            Another env gets only the options here.
+        encoder: The one that the run was trained with, if any.
+        reset_options: One env plays an episode for each, in order, and begins it with
+            `reset(options=...)`.
+        deterministic: If false, actions are sampled, from a stream that follows from `seed`.
+        against: In self-play, "random", which is the default, or a run, a checkpoint's file or a
+            loaded policy.
+
+    Returns:
+        The episodes' returns. In self-play it also has the counts `wins`, `draws` and `losses`.
+
+    Raises:
+        UsageError: As `load_policy`, and if the env or the opponent does not fit the policy.
+        TrainingError: If the env fails.
     """
     with Keeper() as keeper:
         return play_stored(
@@ -211,9 +237,21 @@ def adapt(
     env_option: dict[str, Any] | None = None,
     encoder: Encoder | None = None,
 ) -> Policy:
-    """A MAML run's policy after `steps` of adaptation to `task`, by default an evaluation's.
+    """Adapts a MAML run's policy to a task. Each step plays the run's `episodes` on it.
 
-    Each step plays the run's `episodes` on the task. The user's own family is given again in `env`.
+    Args:
+        run: A run folder, or a `Run`.
+        task: One of the family's, such as a goal.
+        steps, seed: By default those of the run's evaluations.
+        checkpoint: "last", or "best" for the policy at its best periodic evaluation.
+        env, env_option: Your own family must be given again.
+        encoder: The one that the run was trained with, if any.
+
+    Returns:
+        A new policy.
+
+    Raises:
+        UsageError: As `load_policy`, and if the run is not one of MAML.
     """
     if (algo := read_config_file(RunFolder.existing(run).config).algo) != "maml":
         raise UsageError(f"adapt takes a run of maml, and this is one of {algo}")
@@ -234,7 +272,20 @@ def export(
     encoder: Encoder | None = None,
     float32: bool = False,
 ) -> None:
-    """Writes a stored policy as ONNX, after checking it against `act`. It needs no environment."""
+    """Writes a stored policy as ONNX or as a C header. It needs no environment.
+
+    Args:
+        run: A run folder, or a `Run`.
+        out: A name that ends in `.h` gets C. Any other gets ONNX, which is first checked against
+            `act`.
+        checkpoint: "last", or "best" for the policy at its best periodic evaluation.
+        encoder: The one that the run was trained with, if any.
+        float32: Whether to keep float64 out of the ONNX file.
+
+    Raises:
+        UsageError: As `load_policy`, and if the format cannot hold the network. No file is written
+            then.
+    """
     path, policy = _file_to_write(out), load_policy(run, checkpoint=checkpoint, encoder=encoder)
     if is_header(path):
         write_header(path, policy)
@@ -256,7 +307,20 @@ def record_video(
     encoder: Encoder | None = None,
     against: Opponent | None = None,
 ) -> Evaluation:
-    """Films a stored policy into an .mp4 or .gif file, and gives the returns of those episodes."""
+    """Films a stored policy.
+
+    Args:
+        run: A run folder, or a `Run`.
+        out: An .mp4 or .gif file.
+        fps: By default the env's own rate.
+        episodes, seed, checkpoint, env, env_option, encoder, against: As for `evaluate`.
+
+    Returns:
+        The returns of those episodes.
+
+    Raises:
+        UsageError: As `evaluate`, and if the env cannot render.
+    """
     env, config = env_and_config(
         run, "record", env, eval_episodes=episodes, seed=seed, env_option=env_option
     )
@@ -287,9 +351,19 @@ def record_dataset(
     env_option: dict[str, Any] | None = None,
     encoder: Encoder | None = None,
 ) -> Dataset:
-    """Plays a stored policy, and writes its episodes to the new folder `dataset` for Minari.
+    """Plays a stored policy, and writes its episodes as a Minari dataset.
 
-    With `sample`, actions are drawn from the policy, and their log-probabilities are kept.
+    Args:
+        run: A run folder, or a `Run`.
+        dataset: A new folder.
+        sample: Whether to draw actions from the policy, and keep their log-probabilities.
+        episodes, seed, checkpoint, env, env_option, encoder: As for `evaluate`.
+
+    Returns:
+        The episodes, as `load_dataset` gives them.
+
+    Raises:
+        UsageError: As `evaluate`, and if the folder is taken or the env has several agents.
     """
     env, config = env_and_config(
         run, "record", env, eval_episodes=episodes, seed=seed, env_option=env_option

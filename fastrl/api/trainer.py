@@ -32,15 +32,7 @@ class Trainer:
     are the program's own. In a Jupyter notebook it shows a live bar.
 
     Args:
-        algo: As for `train`, like all the others.
-        env: The env.
-        out: The run folder.
-        resume: Whether to continue a run that is already in `out`.
-        config: A TOML file, or a config object.
-        preset: The name of a preset, or "none".
-        encoder: Your own network.
-        goal_reward: The reward for hindsight replay.
-        callbacks: Are called within `advance`.
+        algo, env, out, resume, config, preset, encoder, goal_reward, callbacks: As for `train`.
         **settings: Among them `steps`, the length of the whole run, which schedules follow.
 
     Attributes:

@@ -44,16 +44,29 @@ def train(
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Run:
-    """Trains `algo` on `env`: an id, a batched env, or a function that makes an env of any kind.
+    """Trains an algorithm on an env, and stores the run.
 
-    With a `dataset`, the environment is only for evaluation, and may be left out.
+    Args:
+        algo: Its name, such as "ppo".
+        env: An id, a batched env, or a function that makes an env of any kind. With a `dataset` it
+            is only for evaluation, and may be left out.
+        out: The run folder; by default a new one under `runs/`.
+        resume: Whether to continue a run that is already in `out`.
+        config: A TOML file, which overrides the preset, or a config object, which takes nothing
+            from one.
+        preset: The name of a preset, or "none"; by default the env's own.
+        encoder: An `nn.Module`, or a function from the env's spec to one.
+        goal_reward: For hindsight replay, a function of achieved and desired goals.
+        callbacks: `Callback` objects.
+        **settings: By the names of the flags. They override `config`. `eval_env` may be whatever
+            `env` may be, and `critic_encoder` whatever `encoder` may be.
 
-    `settings` have the names of the command line's flags. They override `config`, a TOML file,
-    which overrides the environment's preset, or the one that `preset` names. A config object is
-    complete, and takes nothing from a preset. `eval_env` may be whatever `env` may be, and
-    `critic_encoder` whatever `encoder` may be.
-    The run is stored in `out`, by default a new folder under `runs/`. With `resume`, a run that
-    is already there is continued.
+    Returns:
+        The run, with its `policy` and `summary`.
+
+    Raises:
+        UsageError: If what is asked for cannot be done. A mistake at the start leaves no folder.
+        TrainingError: If the run fails, as on a non-finite reward. It is saved if it can be.
     """
     job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
     run = launch(job, lambda job: _to_the_end(opened(job, out, resume=resume)))
@@ -72,10 +85,23 @@ def resume(
     fresh_episodes: bool = False,
     **settings: Any,
 ) -> Run:
-    """Continues a run from its last checkpoint; more `steps` extend one that has finished.
+    """Continues a run from its last checkpoint. A sync run ends as if it had never stopped.
 
-    A sync run ends as if it had never stopped, unless `fresh_episodes` saves the time that this
-    takes. The user's own env, eval_env, encoders and goal reward must be given again.
+    Args:
+        run: A run folder, or a `Run`.
+        env, encoder, goal_reward: Your own, which a stored run can only name.
+        callbacks: `Callback` objects.
+        fresh_episodes: Whether to begin new episodes, which is not exact, and saves the time of
+            playing the old ones again.
+        **settings: Those that may change, such as more `steps` for a run that has finished, and
+            your own `eval_env`, `critic_encoder` or schedules.
+
+    Returns:
+        The run, with its `policy` and `summary`.
+
+    Raises:
+        UsageError: If a setting that defines the run differs, or no checkpoint can be read.
+        TrainingError: As `train`.
     """
     file, algo, env = named_in(run, "resume", env)
     job = make_job(algo, env, file, None, encoder, goal_reward, settings, callbacks)

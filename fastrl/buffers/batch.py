@@ -12,6 +12,14 @@ class Batch:
     """Sampled transitions: arrays or tensors [B, ...], or [G, B, ...] for several batches.
 
     A transition's window is its own step and up to `n_step - 1` more of the same episode.
+
+    Attributes:
+        obs, action, extras: From the window's start.
+        next_obs, next_extras: From its end.
+        reward: The discounted sum over its k steps.
+        discount: gamma ** k, or 0 after a termination.
+        weight: The importance weight, at most 1.
+        id: How many transitions were added before this one.
     """
 
     obs: Any
@@ -30,6 +38,11 @@ class SequenceBatch(Batch):
     """Consecutive single steps of one episode in each row: arrays or tensors [B, L, ...].
 
     Past the end of a shorter sequence, `mask` is false, `id` is -1, and all else is 0.
+
+    Attributes:
+        terminated, truncated: Whether the episode ended here by a termination, or for any other
+            reason.
+        mask: True for the steps that are real.
     """
 
     terminated: Any = None

@@ -38,6 +38,10 @@ class HindsightReplayBuffer(ReplayBuffer):
             episode's last ("final"), or by any ("episode").
         relabel_probability: The chance that a sample gets a new goal.
         achieved_key, desired_key: Where observations hold the goals.
+        capacity, **options: As for `ReplayBuffer`, but only on the CPU.
+
+    Raises:
+        ValueError: As `ReplayBuffer`, and if the observations lack a goal.
     """
 
     _KIND = "HindsightReplayBuffer"
@@ -84,7 +88,19 @@ class HindsightReplayBuffer(ReplayBuffer):
         terminated_fn: GoalFunction | None = None,
         device: Any = "cpu",
     ) -> Self:
-        """Restores what `save` wrote. A file holds no code, so give the same functions again."""
+        """Restores what `save` wrote. A file holds no code, so give the same functions again.
+
+        Args:
+            path, device: As for `ReplayBuffer.load`.
+            reward_fn, terminated_fn: Those that it was made with.
+
+        Returns:
+            The buffer.
+
+        Raises:
+            ValueError: As `ReplayBuffer.load`.
+            TypeError: If `reward_fn` is no function.
+        """
         _require_function("reward_fn", reward_fn)
         return cls._load(path, reward_fn=reward_fn, terminated_fn=terminated_fn, device=device)
 

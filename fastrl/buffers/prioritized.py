@@ -16,6 +16,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     """A ReplayBuffer that draws in proportion to `(priority + eps) ** alpha`.
 
     New transitions get the largest priority seen so far, which is 1 at first.
+
+    Args:
+        alpha, eps: As in that formula. With an alpha of 0, all are drawn alike.
+        capacity, **options: As for `ReplayBuffer`.
+
+    Raises:
+        ValueError: As `ReplayBuffer`.
     """
 
     _KIND = "PrioritizedReplayBuffer"
@@ -44,11 +51,18 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> Batch:
         """Draws one transition from each of `batch_size` equal shares of the total priority.
 
-        `weight` is `probability ** -beta`, divided by the largest in its batch. The other keywords
-        are those of `ReplayBuffer.sample`.
+        On a GPU, a CUDA graph can capture this call with `out=`, and `update_priorities`.
 
-        On a GPU, a CUDA graph can capture this call with `out=`, and `update_priorities`. A float
-        `beta` is then fixed. A float32 tensor on that GPU is read anew by every replay.
+        Args:
+            batch_size, batches, out, to: As for `ReplayBuffer.sample`.
+            beta: From 0 to 1. In a graph a float is fixed, and a float32 tensor on that GPU is read
+                anew by every replay.
+
+        Returns:
+            A `Batch`, whose `weight` is `probability ** -beta` over the largest in its batch.
+
+        Raises:
+            ValueError: If nothing can be drawn yet, or `out` has other shapes.
         """
         if self._gpu is None or not hasattr(beta, "detach"):
             beta = as_number("beta", beta, 1)
@@ -63,14 +77,31 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         out: SequenceBatch | None = None,
         to: Any = None,
     ) -> SequenceBatch:
-        """A sequence has the priority and the weight of its first step, `id[:, 0]`."""
+        """A sequence has the priority and the weight of its first step, `id[:, 0]`.
+
+        Args:
+            batch_size, length, out, to: As for `ReplayBuffer.sample_sequences`.
+            beta: As for `sample`.
+
+        Returns:
+            A `SequenceBatch`.
+
+        Raises:
+            ValueError: As `ReplayBuffer.sample_sequences`.
+        """
         return self._sample_sequences(batch_size, length, as_number("beta", beta, 1), out, to)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Sets a priority for each of a batch's `id`s, usually its absolute TD error.
+        """Sets priorities. A call with a bad value writes nothing.
 
-        Of duplicate ids the last wins, and one that has been overwritten since is ignored.
-        On a GPU, a call with a bad value writes nothing, and `check` or a later `add` raises.
+        Args:
+            ids: A batch's `id`s. Of duplicates the last wins, and one that has been overwritten
+                since is ignored.
+            priorities: One for each, usually its absolute TD error.
+
+        Raises:
+            ValueError: If a priority is negative or not finite. On a GPU, `check` or a later `add`
+                raises that.
         """
         if self._gpu is None:
             ids, priorities = as_indices("ids", ids), as_reals("priorities", priorities)

@@ -48,6 +48,7 @@ class ReplayBuffer(Storable):
     leaves the buffer as it was. Any threads may share a buffer.
 
     Args:
+        capacity, num_envs: The transitions that it keeps, and the envs that they come from.
         n_step, gamma: Samples sum the rewards of up to `n_step` steps, discounted by `gamma`.
         frame_stack: Observations are stacks of this many frames along their first axis, oldest
             first, and each frame is stored once. A mapping names the keys that are stacks.
@@ -58,6 +59,14 @@ class ReplayBuffer(Storable):
         device: Where the data is stored: "cpu", or a CUDA device, on which samples arrive too.
             docs/gpu.md says what differs there, and how to capture calls in a CUDA graph.
         seed: Of the sampler. Without one, each process that gets a copy draws its own samples.
+
+    Attributes:
+        num_drawable: Transitions whose n-step window is complete. `sample` needs one.
+        nbytes: Memory filled so far.
+
+    Raises:
+        ValueError: If a setting is out of range.
+        MemoryError: If a full buffer would not fit in memory, which shows once the schema is known.
     """
 
     _KIND = "ReplayBuffer"
@@ -135,10 +144,18 @@ class ReplayBuffer(Storable):
         valid: Any = None,
         env_ids: Any = None,
     ) -> None:
-        """Stores one step: a row for each environment, or for each of `env_ids`.
+        """Stores one step: a row for each environment. A single row needs no leading axis.
 
-        A single row needs no leading axis. Rows that are not `valid` are dropped. `extras` belong
-        to the step, `next_extras` to `next_obs`.
+        Args:
+            obs, action, reward, next_obs, terminated, truncated: Arrays or tensors. Observations
+                may be dicts of them.
+            extras, next_extras: Dicts of more fields, which belong to the step and to `next_obs`.
+            valid: False for the rows to drop.
+            env_ids: Whose each row is, if not all envs' in order.
+
+        Raises:
+            ValueError: If a shape or a key differs from the schema's, or a reward is not finite.
+            TypeError: If a value does not fit its field's dtype.
         """
         if env_ids is not None:
             env_ids = _as_env_ids(env_ids)
@@ -161,7 +178,16 @@ class ReplayBuffer(Storable):
             warnings.warn(message, stacklevel=2)
 
     def extend(self, *, reward: Any, env_id: int = 0, **steps: Any) -> None:
-        """Stores consecutive steps [T, ...] of one environment. Takes the keywords of `add`."""
+        """Stores consecutive steps of one environment.
+
+        Args:
+            reward, **steps: The keywords of `add`, [T, ...] each.
+            env_id: Whose they are.
+
+        Raises:
+            ValueError: As `add`.
+            TypeError: As `add`.
+        """
         if "env_ids" in steps:
             raise TypeError("extend takes env_id=, one environment for all steps, not env_ids=")
         shape = as_array("reward", reward).shape
@@ -173,7 +199,14 @@ class ReplayBuffer(Storable):
         self.add(reward=reward, env_ids=np.full(shape[0], env), **steps)
 
     def end_episodes(self, env_ids: Any = None) -> None:
-        """Ends open episodes as a time limit would. Call it on resetting environments yourself."""
+        """Ends open episodes as a time limit would. Call it on resetting environments yourself.
+
+        Args:
+            env_ids: By default all.
+
+        Raises:
+            ValueError: If there is no such env.
+        """
         env_ids = np.arange(self.num_envs) if env_ids is None else _as_env_ids(env_ids)
         if self._native:
             self._native.end_episodes(env_ids)
@@ -186,24 +219,47 @@ class ReplayBuffer(Storable):
         out: Batch | None = None,
         to: Any = None,
     ) -> Batch:
-        """Draws `batch_size` transitions with replacement, or `batches` times that many.
+        """Draws transitions with replacement.
 
-        `out` is an earlier batch to refill. `to` is a torch device on which to receive tensors.
+        Args:
+            batch_size: How many.
+            batches: For several batches at once, along one more axis in front.
+            out: An earlier batch to refill.
+            to: A torch device on which to receive tensors.
+
+        Returns:
+            A `Batch`, of NumPy arrays unless tensors were asked for.
+
+        Raises:
+            ValueError: If nothing can be drawn yet, or `out` has other shapes.
         """
         return self._sample(batch_size, batches, 0.0, out, to)
 
     def sample_sequences(
         self, batch_size: int, length: int, *, out: SequenceBatch | None = None, to: Any = None
     ) -> SequenceBatch:
-        """Draws `batch_size` first steps as `sample` does, and follows each for `length` steps.
+        """Draws first steps as `sample` does, and follows each through its episode.
 
-        A sequence stops early where its episode ends, or at its env's newest step. The keywords
-        are those of `sample`.
+        Args:
+            batch_size: How many.
+            length: The steps in each. It stops early where its episode ends, or at its env's newest
+                step.
+            out, to: As for `sample`.
+
+        Returns:
+            A `SequenceBatch`.
+
+        Raises:
+            ValueError: As `sample`, and if the buffer is on a GPU.
         """
         return self._sample_sequences(batch_size, length, 0.0, out, to)
 
     def reseed(self, seed: int | None = None) -> None:
-        """Starts the sampler's random stream again, as the constructor's `seed` does."""
+        """Starts the sampler's random stream again, as the constructor's `seed` does.
+
+        Args:
+            seed: None takes one from the system.
+        """
         checked = as_seed(seed)
         with self._first_add:
             if self._native:

@@ -14,9 +14,19 @@ from fastrl.spec import Array
 class RolloutBuffer:
     """`horizon` steps of `num_envs` environments, in arrays [T, N, ...] that never move.
 
-    Fields are named by the caller, and each is an array or a dict of arrays. Their shapes and
-    dtypes come from `example`, which is like the keywords of one `add`, or else from the first
-    `add`. Not thread-safe.
+    Fields are named by the caller, and each is an array or a dict of arrays. `rollout[name]` is a
+    field's storage. Not thread-safe.
+
+    Args:
+        horizon, num_envs: T and N.
+        example: Like the keywords of one `add`. It gives the shapes and dtypes, which the first
+            `add` does otherwise.
+
+    Attributes:
+        full: Whether it holds `horizon` steps.
+
+    Raises:
+        MemoryError: If the arrays would not fit in memory.
     """
 
     def __init__(
@@ -36,7 +46,15 @@ class RolloutBuffer:
         return self._steps == self.horizon
 
     def add(self, **step: Any) -> None:
-        """Appends one step: for each field, a row per environment."""
+        """Appends one step.
+
+        Args:
+            **step: For each field, a row per environment.
+
+        Raises:
+            ValueError: If it is full, or a name or a shape differs.
+            TypeError: If a value does not fit its field's dtype.
+        """
         if self._steps == self.horizon:
             raise ValueError(f"the rollout already holds its {self.horizon} steps; call clear()")
         fields = self._fields or self._allocate(step)
@@ -59,7 +77,17 @@ class RolloutBuffer:
         return self._fields[name]
 
     def flat(self, name: str) -> Any:
-        """The same storage as [horizon * N, ...], in which step t of env n is row t * N + n."""
+        """A field with its first two axes joined. Step t of env n is row t * N + n.
+
+        Args:
+            name: The field's.
+
+        Returns:
+            The same storage, as [horizon * N, ...].
+
+        Raises:
+            KeyError: If there is no such field.
+        """
         return _merge_leading_axes(self[name])
 
     @property
@@ -71,10 +99,17 @@ class RolloutBuffer:
         return _leaves(self._fields)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Array:
-        """One shuffled pass over the steps held: int64 [minibatches, rows], to index `flat`.
+        """One shuffled pass over the steps held, in minibatches of one length.
 
-        All minibatches have one length, at most `size`. Where the rows do not divide evenly, a
-        few come twice.
+        Args:
+            size: The most rows in each. Where they do not divide evenly, a few come twice.
+            rng: A NumPy generator.
+
+        Returns:
+            int64 [minibatches, rows], to index `flat`.
+
+        Raises:
+            ValueError: If the rollout is empty.
         """
         if not hasattr(rng, "permutation"):
             raise TypeError(f"rng is {rng!r}; expected a generator, from np.random.default_rng")

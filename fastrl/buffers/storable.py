@@ -33,7 +33,14 @@ class Storable:
         raise NotImplementedError
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the whole state, random stream included, without a second copy in memory."""
+        """Writes the whole state, random stream included, without a second copy in memory.
+
+        Args:
+            path: The file, which is written whole or not at all.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
         with written_whole(Path(path)) as file:
             self._write(file)
 
@@ -42,6 +49,17 @@ class Storable:
         """Restores what `save` wrote on any device. Nothing is unpickled.
 
         A bad file is a ValueError.
+
+        Args:
+            path: The file.
+            device: Where to store the data.
+
+        Returns:
+            The buffer.
+
+        Raises:
+            ValueError: If the file is damaged, or is of another kind of buffer or a newer format.
+            OSError: If it cannot be read.
         """
         return cls._load(path, device=device)
 

@@ -15,6 +15,15 @@ class SumTree:
 
     Each index or mass costs O(log capacity). A call that raises leaves the tree as it was.
     Any threads may share a tree.
+
+    Args:
+        capacity: How many values.
+
+    Attributes:
+        total: Their sum.
+
+    Raises:
+        MemoryError: If they would not fit in memory.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -35,21 +44,47 @@ class SumTree:
         return self._native.get(indices).reshape(indices.shape)[()]
 
     def update(self, indices: Any, values: Any) -> None:
-        """Sets a value for each index. Of duplicate indices the last wins."""
+        """Sets a value for each index. Of duplicate indices the last wins.
+
+        Args:
+            indices, values: Arrays of one length.
+
+        Raises:
+            ValueError: If a value is negative or not finite.
+            IndexError: If an index is out of range.
+        """
         indices, values = as_indices("indices", indices), as_reals("values", values)
         require_one_each("values", values, "indices", indices)
         self._native.update(indices, values)
 
     def find(self, masses: Any) -> Array:
-        """For each mass, the first index at which the running sum exceeds it.
+        """Searches the running sum. No mass finds a value of 0.
 
-        A mass of `total` or more finds the last positive value. None finds a value of 0.
+        Args:
+            masses: One of `total` or more finds the last positive value.
+
+        Returns:
+            For each, the first index at which the running sum exceeds it.
+
+        Raises:
+            ValueError: If all values are 0.
         """
         masses = as_reals("masses", masses)
         return self._native.find(masses, False).reshape(masses.shape)
 
     def sample(self, count: int, rng: "np.random.Generator | int | None" = None) -> Array:
-        """Indices in proportion to their values: one from each of `count` shares of the total."""
+        """Draws indices in proportion to their values: one from each equal share of the total.
+
+        Args:
+            count: How many.
+            rng: A NumPy generator, or a seed.
+
+        Returns:
+            The indices.
+
+        Raises:
+            ValueError: If all values are 0.
+        """
         count = as_count("count", count)
         fractions = (np.arange(count) + np.random.default_rng(rng).random(count)) / count
         return self._native.find(fractions, True)

@@ -29,7 +29,7 @@ _LEARNER = "loop.learner."
 
 
 class Critic:
-    """What a run expects its policy to earn from here on, discounted, in the env's own units.
+    """What a run expects its policy to earn from here on, discounted. `load_critic` gives one.
 
     Attributes:
         kind: "V" if it values observations, and "Q" if it values actions in them.

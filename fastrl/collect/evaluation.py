@@ -16,6 +16,16 @@ from fastrl.spec import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """The episodes that a policy has played.
+
+    Attributes:
+        returns, lengths: Of each episode.
+        mean_return, std_return: Of the returns.
+        success_rate: None unless the env reports success.
+        infos: The `info` of each last step.
+        info_means: The mean of each entry that is one finite number or flag.
+    """
+
     returns: list[float]
     lengths: list[int]
     success_rate: float | None  # Where the environment reports success.

@@ -49,6 +49,8 @@ def _require_fit(support: Support) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(AgentSettings, EpsilonSettings, ReplayWorkerSettings, RunConfig):
+    """For algorithms that learn from a replay buffer."""
+
     dataset: str | None = setting(None, DATASET_HELP)
     prefill: str | None = setting(None, "Put this dataset in the replay before the first step.")
 

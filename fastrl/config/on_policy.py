@@ -17,6 +17,8 @@ from fastrl.errors import UsageError
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutConfig(AgentSettings, WorkerSettings, RunConfig):
+    """For algorithms that learn from their latest rollout."""
+
     horizon: int = setting(128, "Steps per environment between updates.", low=1, high=10**7)
     initial_log_std: float = setting(
         0.0, "The first log standard deviation of continuous actions in -1 to 1.", low=-20, high=20

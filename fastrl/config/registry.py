@@ -25,6 +25,17 @@ _NEEDS_BOUNDS += ", so give the action space bounds"
 
 @dataclass(frozen=True)
 class Algorithm:
+    """What `register` takes.
+
+    Args:
+        name: For `train` and the command line.
+        config: The class of its settings, whose base decides the loop.
+        learner: A class, or "module:class". None is the one that fastrl ships for the config.
+        actions: The kinds that it fits, of "discrete", "multi-discrete", "continuous", "unbounded"
+            and "mixed". By default all but the last.
+        presets: The name of an algorithm whose presets it takes.
+    """
+
     name: str
     config: type[RunConfig]  # Decides which loop trains the learner.
     # A class, or "module:class". None is the one that fastrl ships for the config.
@@ -56,6 +67,14 @@ _YIELDING = {
 
 
 def register(algorithm: Algorithm) -> None:
+    """Makes an algorithm known to this program.
+
+    Args:
+        algorithm: With a name of its own.
+
+    Raises:
+        UsageError: If the name is taken, or the config has no base that fits.
+    """
     if ALGORITHMS.get(algorithm.name) not in (None, _YIELDING.get(algorithm.name)):
         raise UsageError(f"an algorithm named {algorithm.name!r} is already registered")
     if not issubclass(algorithm.config, RolloutConfig | OffPolicyConfig | BCConfig | MAMLConfig):

@@ -60,7 +60,16 @@ class Rule:
 
 
 def setting(default: T, help: str, **bounds: Any) -> T:
-    """A dataclass field with its help text and bounds: `low`, `high`, or exclusively `above`."""
+    """Declares a field of a config, which becomes a flag, a TOML key and a keyword.
+
+    Args:
+        default: Its value unless another is given.
+        help: What `--help` says.
+        **bounds: `low`, `high`, or exclusively `above`.
+
+    Returns:
+        A dataclass field.
+    """
     metadata = {"rule": Rule(help=help, **bounds)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]

@@ -16,7 +16,17 @@ RECORDED = "dataset"  # The folder in which a run keeps its own episodes.
 
 
 def load_dataset(dataset: str | os.PathLike[str]) -> Dataset:
-    """Reads and checks whatever `dataset=` takes: a Minari folder or id, a run, or an .npz."""
+    """Reads and checks recorded episodes.
+
+    Args:
+        dataset: Whatever `dataset=` takes: a Minari folder or id, a run, or an .npz file.
+
+    Returns:
+        An object with the arrays `obs`, `action`, `reward`, `terminated`, `lengths` and `returns`.
+
+    Raises:
+        UsageError: If it is missing or damaged, or holds a value that does not fit its spaces.
+    """
     return read_dataset(os.fspath(dataset))
 
 

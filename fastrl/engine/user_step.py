@@ -22,11 +22,20 @@ _MOST_PLANS = 32
 
 
 def compile_step(step: Callable[..., ResultT]) -> "CompiledStep[ResultT]":
-    """Gives a function that does what `step` does, as one native call on the CPU.
+    """Turns a training step of your own into one native call on the CPU.
 
-    `step` takes tensors or arrays, alone or in lists, tuples and dicts, and may return tensors in
-    the same way. Its first call with each kind of arguments runs as it is, so that optimizers can
-    make their state, and the second is recorded. See docs/compiling.md for the rules.
+    Its first call with each kind of arguments runs as it is, so that optimizers can make their
+    state, and the second is recorded. See docs/compiling.md for the rules.
+
+    Args:
+        step: Takes tensors or arrays, alone or in lists, tuples and dicts, and may return tensors
+            in the same way.
+
+    Returns:
+        A function that does what `step` does.
+
+    Raises:
+        UsageError: If `step` is no function.
     """
     if not callable(step):
         raise UsageError(f"compile_step takes a function, not {type(step).__name__}")

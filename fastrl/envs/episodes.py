@@ -33,7 +33,15 @@ class _EpisodeFields(NamedTuple):
 
 
 class Episode(_EpisodeFields):
-    """It unpacks to those four. `info` is that of its last step, with dots in nested keys."""
+    """A finished episode. It unpacks to its first four attributes.
+
+    Attributes:
+        env: Which copy played it.
+        score: Its return.
+        length: In steps.
+        success: None if the env does not say.
+        info: That of its last step, with dots in nested keys.
+    """
 
     info: Mapping[str, Any] = MappingProxyType({})
 

@@ -21,6 +21,16 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
+    """The runs of several seeds.
+
+    Attributes:
+        path: Their folder.
+        summaries: Each seed's summary.json.
+        failures: What went wrong, by seed.
+        eval_returns: By seed, for those that have one.
+        eval_return: Their interquartile mean `iqm`, between `low` and `high`.
+    """
+
     path: Path
     summaries: dict[int, dict[str, Any]]  # Each seed's summary.json; empty if it has none yet.
     failures: dict[int, str]

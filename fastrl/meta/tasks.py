@@ -29,15 +29,36 @@ class Tasks:
     _is_random = True  # Whether its envs might draw random numbers.
 
     def sample(self, rng: np.random.Generator) -> Any:
-        """A task to train on. Draw it from `rng`."""
+        """Draws a task to train on.
+
+        Args:
+            rng: All that it may draw from.
+
+        Returns:
+            The task.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override sample(rng)")
 
     def sample_held_out(self, rng: np.random.Generator) -> Any:
-        """A task to evaluate on. By default it is another draw of `sample`."""
+        """Draws a task to evaluate on. By default that is another draw of `sample`.
+
+        Args:
+            rng: All that it may draw from.
+
+        Returns:
+            The task.
+        """
         return self.sample(rng)
 
     def make_env(self, task: Any) -> GymEnv:
-        """A new `gymnasium.Env` that poses this task."""
+        """Poses a task.
+
+        Args:
+            task: One that was drawn.
+
+        Returns:
+            A new `gymnasium.Env`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override make_env(task)")
 
     def _simulator(self, tasks: Sequence[Any], seeds: list[int], family: "Family") -> Simulator:

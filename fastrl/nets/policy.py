@@ -45,7 +45,11 @@ class ActionDistribution:
 
 
 class Policy(Placed):
-    """Maps observations to actions. `spec` says what `act` expects and what it gives."""
+    """Maps observations to actions. `train` and `load_policy` give one.
+
+    Attributes:
+        spec: The keys, shapes and history that `act` expects, and the actions that it gives.
+    """
 
     def __init__(
         self, spec: EnvSpec, architecture: Architecture, encoder: Encoder | None = None
@@ -80,7 +84,17 @@ class Policy(Placed):
         return self.trunk.memory is not None
 
     def initial_state(self, n: int | None = None) -> Array:
-        """What a policy with memory begins episodes from: zeros [n, S], or [S] for a lone env."""
+        """What a policy with memory begins episodes from.
+
+        Args:
+            n: The number of envs, or None for a single observation.
+
+        Returns:
+            Zeros, [n, size] or [size].
+
+        Raises:
+            UsageError: If the policy has no memory.
+        """
         if self.trunk.memory is None:
             raise UsageError(_NO_MEMORY)
         if n is not None and (isinstance(n, bool) or not isinstance(n, Integral) or n < 1):
@@ -108,13 +122,24 @@ class Policy(Placed):
         state: Any = None,
         reset: Any = None,
     ) -> Any:
-        """Actions that the environment accepts, for a batch of raw observations or a single one.
+        """Actions that the environment accepts.
 
-        Legal actions come in `mask`, or in `obs["action_mask"]`. With `deterministic=False`
-        actions are sampled, from `rng` if it is given. A Dict or Tuple of actions comes as one.
+        Args:
+            obs: A batch of raw observations, or a single one.
+            mask: The legal actions, unless they are in `obs["action_mask"]`.
+            deterministic: If false, actions are sampled.
+            rng: The generator to sample from.
+            state: With memory, what the last call gave, or `initial_state`.
+            reset: With memory, true for each observation that begins an episode, whose state is set
+                aside.
 
-        A policy with memory takes its `state`, and gives the actions and the next state. Where
-        `reset` is true, an episode begins with this observation, and the state is set aside.
+        Returns:
+            The actions, nested if the space is a Dict or Tuple. With memory, those and the next
+            state.
+
+        Raises:
+            UsageError: If a key, the mask or the state is missing, has another shape, or is not
+                finite.
         """
         with full_precision(self.place.device.type):
             batch, single, recall = self._checked(obs, mask, state, reset)

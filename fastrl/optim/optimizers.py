@@ -26,7 +26,13 @@ def flatten_storage(parameters: Sequence[Tensor]) -> Tensor:
 
 
 class Optimizer:
-    """Adam, AdamW, RMSprop or SGD as in `torch.optim`, after clipping the gradient's norm."""
+    """Adam, AdamW, RMSprop or SGD as in `torch.optim`, after clipping the gradient's norm.
+
+    Args:
+        parameters: They become views of one vector, so move them to their device first.
+        config: Such as the run's `config.main_optimizer`.
+        place: `setup.place`.
+    """
 
     saved = ("_mean", "_square", "_mean_weight", "_square_weight", "adapted_lr")
 
@@ -89,7 +95,11 @@ class Optimizer:
         return norm
 
     def follow_schedule(self, progress: float) -> None:
-        """Sets the learning rate for this fraction of the run."""
+        """Sets the learning rate by the config's schedule.
+
+        Args:
+            progress: The share of the run that is done.
+        """
         if self.config.schedule not in ("constant", "adaptive"):
             self.knobs.set("lr", self.config.lr_at(progress))
 
@@ -133,7 +143,15 @@ def _track(average: Tensor, value: Tensor | float, decay: float) -> None:
 
 
 def minimize(loss: Tensor, *optimizers: Optimizer) -> Tensor:
-    """One backward pass, then a step of each optimizer. Gives the whole gradient's norm."""
+    """One backward pass, then a step of each optimizer.
+
+    Args:
+        loss: One number.
+        *optimizers: Only their parameters get a gradient.
+
+    Returns:
+        The whole gradient's norm, before clipping.
+    """
     parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
     gradients = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
     norms = [each.step([next(gradients) for _ in each.parameters]) for each in optimizers]
@@ -141,10 +159,18 @@ def minimize(loss: Tensor, *optimizers: Optimizer) -> Tensor:
 
 
 class Target(Generic[ModuleT]):
-    """`network` is a copy of `source`, whose weights `optimizer` holds.
+    """A copy of a network that trails it.
 
     These are not copied, so they always equal the source's: `shared`, frozen weights, and modules
     that the source uses but does not own, such as the `inputs` of critics.
+
+    Args:
+        source: The network.
+        optimizer: The one that holds its weights.
+        shared: A part of it, such as a policy's `inputs`.
+
+    Attributes:
+        network: The copy.
     """
 
     saved = ("weights", "statistics")
@@ -164,7 +190,11 @@ class Target(Generic[ModuleT]):
         self.statistics = [own for own, _ in self._buffers]
 
     def follow(self, tau: Tensor) -> None:
-        """Moves this fraction of the way to the source, and copies its batch statistics."""
+        """Moves towards the source, and copies its batch statistics.
+
+        Args:
+            tau: The share of the way.
+        """
         self.weights.lerp_(self._source_weights, tau)
         for own, theirs in self._buffers:
             own.copy_(theirs)

@@ -10,7 +10,12 @@ from fastrl.saved import SavedKey
 
 
 class Knobs:
-    """Hyperparameters: `knobs.clip` is a tensor inside an update, and `set` turns it outside."""
+    """Hyperparameters: `knobs.clip` is a tensor inside an update, and `set` turns it outside.
+
+    Args:
+        place: `setup.place`.
+        **values: Their names and first values.
+    """
 
     saved = (SavedKey("values", attribute="_values", optional=True),)
 
@@ -29,6 +34,14 @@ class Knobs:
         return float(self._array[self._index[name]])
 
     def set(self, name: str, value: float) -> None:
+        """Changes one, without compiling again.
+
+        Args:
+            name, value: Which, and to what.
+
+        Raises:
+            KeyError: If there is no such knob.
+        """
         self._array[self._index[name]] = value
         if not self._is_shared:
             getattr(self, name).fill_(self.get(name))  # A kernel's argument needs no transfer.
@@ -44,7 +57,12 @@ class Knobs:
 
 
 class Meter:
-    """Sums of scalars that an update adds to and Python reads when it needs them."""
+    """Sums of scalars that an update adds to and Python reads when it needs them.
+
+    Args:
+        *names: Of the scalars.
+        place: `setup.place`.
+    """
 
     saved = ("sums",)
 
@@ -58,6 +76,11 @@ class Meter:
             place.deferred_checks.append(lambda: self._require_finite(self._read()))
 
     def add(self, **values: Tensor) -> None:
+        """Adds to each sum. Call it within the step.
+
+        Args:
+            **values: One number for each name.
+        """
         row = torch.stack([values[name].detach() for name in self._names])
         self.sums.add_(torch.cat([row, torch.ones(1, device=row.device)]))
 
@@ -66,12 +89,20 @@ class Meter:
         return self._read()[self._names.index(name)]
 
     def require_finite(self) -> None:
-        """On a GPU this is left to the placement's `check`: a sum stays non-finite until popped."""
+        """Checks the sums. A GPU's are checked before the next row is logged instead.
+
+        Raises:
+            FloatingPointError: If one is not finite, which ends the run.
+        """
         if self._shared is not None:
             self._require_finite(self._shared.tolist())
 
     def pop_means(self) -> dict[str, float]:
-        """The means since the last call; nothing if no update ran."""
+        """Reads the sums, and starts them again.
+
+        Returns:
+            The means since the last call, by name. It is empty if no step has run.
+        """
         *sums, count = self._read()
         self.sums.zero_()
         if not count:

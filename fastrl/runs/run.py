@@ -16,6 +16,18 @@ from fastrl.spec import Array, Observations
 
 @dataclass(kw_only=True)
 class Run:
+    """A run, while it trains and afterwards. It can stand for its folder's path.
+
+    Attributes:
+        path: Its folder.
+        algo, env, preset: Their names.
+        config: All its settings.
+        policy: The latest.
+        steps, env_steps, gradient_steps: So far.
+        summary: As summary.json, once it has ended.
+        stopped_by: Why it ends early, if it does.
+    """
+
     path: Path
     algo: str
     env: str
@@ -42,11 +54,23 @@ class Run:
         return self.stopped_by is not None
 
     def stop(self, reason: str = "callback") -> None:
-        """Ends training after the current update. The run is still saved and evaluated."""
+        """Ends training after the current update. The run is still saved and evaluated.
+
+        Args:
+            reason: Becomes `stopped_by`.
+        """
         self.stopped_by = self.stopped_by or reason
 
     def log(self, name: str, value: float) -> None:
-        """The next row of metrics gets the mean of all that was logged under this name."""
+        """The next row of metrics gets the mean of all that was logged under this name.
+
+        Args:
+            name: The column.
+            value: One number.
+
+        Raises:
+            UsageError: If they are not text and a number.
+        """
         number = value.item() if getattr(value, "shape", None) == () else value  # type: ignore[attr-defined]
         if not isinstance(name, str) or not isinstance(number, numbers.Real):
             raise UsageError(f"log takes a name and one number, not {name!r} and {value!r}")
@@ -54,9 +78,17 @@ class Run:
         self._logged[name] = [total + float(number), count + 1]
 
     def call_envs(self, method: str, *arguments: Any) -> list[Any]:
-        """From a callback, calls a method of each training env, and gives what they return.
+        """Calls a method of each training env. A resumed run repeats the calls.
 
-        A batched env that is one object is called once. A resumed run repeats the calls.
+        Args:
+            method: Its name. An attribute is read.
+            *arguments: Each env gets its own copy.
+
+        Returns:
+            What each returns. A batched env that is one object is called once.
+
+        Raises:
+            UsageError: If the run has ended, or the envs have no such method.
         """
         if self._call_envs is None:
             raise UsageError(
@@ -71,7 +103,15 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class TransitionBatch:
-    """A real transition of each of `env_ids`, in copies that are yours to keep."""
+    """A real transition of each of `env_ids`, in copies that are yours to keep.
+
+    Attributes:
+        env_ids: Whose each row is.
+        obs, next_obs: As `Policy.act` takes them.
+        action: As the envs got them.
+        reward, terminated, truncated: As the envs gave them.
+        info: An array for each key.
+    """
 
     env_ids: Array
     obs: Array | Observations  # As `policy.act` takes them: a dict if they have keys or a mask.
@@ -90,28 +130,64 @@ class Callback:
     """
 
     def on_start(self, run: Run) -> None:
-        """The update is compiled, any checkpoint is loaded, and no new step has been taken."""
+        """The update is compiled, any checkpoint is loaded, and no new step has been taken.
+
+        Args:
+            run: The run so far.
+        """
 
     def on_transitions(self, run: Run, batch: TransitionBatch) -> None:
-        """The training environments have stepped."""
+        """The training environments have stepped.
+
+        Args:
+            run: The run so far.
+            batch: The step, without reset rows.
+        """
 
     def on_episode(self, run: Run, episode: Episode) -> None:
-        """A training episode has ended."""
+        """A training episode has ended.
+
+        Args:
+            run: The run so far.
+            episode: With the `info` of its last step.
+        """
 
     def on_update(self, run: Run) -> None:
-        """The learner has taken the gradient steps of a rollout or a burst."""
+        """The learner has taken the gradient steps of a rollout or a burst.
+
+        Args:
+            run: The run so far.
+        """
 
     def on_log(self, run: Run, metrics: dict[str, float]) -> None:
-        """A row is about to be logged. Entries added to `metrics` are logged with it."""
+        """A row is about to be logged. Entries added to `metrics` are logged with it.
+
+        Args:
+            run: The run so far.
+            metrics: The row, by column.
+        """
 
     def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
-        """A periodic evaluation has finished."""
+        """A periodic evaluation has finished.
+
+        Args:
+            run: The run so far.
+            evaluation: Its episodes.
+        """
 
     def on_end(self, run: Run) -> None:
-        """Training is over, and `run.summary` is written."""
+        """Training is over, and `run.summary` is written.
+
+        Args:
+            run: The run so far.
+        """
 
     def on_replay(self, steps: int, total: int) -> None:
-        """Before a resumed run starts, this many of its logged steps have been played again."""
+        """Before a resumed run starts, this many of its logged steps have been played again.
+
+        Args:
+            steps, total: Those that are done, and all of them.
+        """
 
     def close(self) -> None:
         """The last call, also when the run fails or is interrupted."""

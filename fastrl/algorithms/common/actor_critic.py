@@ -41,7 +41,16 @@ def lone_policy(config: RunConfig, setup: Setup, log_std: float, **options: Any)
 
 
 class ActorCritic(nn.Module):
-    """With two optimizers, a shared trunk belongs to the actor's."""
+    """A stochastic policy beside a state-value network.
+
+    Args:
+        config: An `OnPolicyConfig`.
+        setup: The learner's.
+
+    Attributes:
+        policy: The actor.
+        optimizers: One, or the actor's and the critic's. A shared trunk belongs to the actor's.
+    """
 
     saved = ("optimizers",)
 
@@ -69,7 +78,15 @@ class ActorCritic(nn.Module):
         self.optimizers = [Optimizer(group, settings, place) for group, settings in pairs]
 
     def forward(self, obs: Tensors) -> tuple[Density, Tensor]:
-        """The distribution over actions, and the values [B]."""
+        """Runs both networks. It is what calling the module does.
+
+        Args:
+            obs: Raw observations.
+
+        Returns:
+            The distribution over actions, with `log_prob(action)` and `entropy()`, and the values
+            [B].
+        """
         policy, critic = self.policy, self.critic
         prepared = policy.inputs(obs)
         features = policy.trunk(prepared)
@@ -79,8 +96,21 @@ class ActorCritic(nn.Module):
         return distribution, self.value(obs) if critic.own_inputs else critic.first(prepared)
 
     def value(self, obs: Tensors) -> Tensor:
+        """Runs the critic alone.
+
+        Args:
+            obs: Raw observations.
+
+        Returns:
+            [B].
+        """
         return self.critic.first(self.critic.inputs(obs))
 
     def follow_schedules(self, progress: float) -> None:
+        """Sets the optimizers' learning rates.
+
+        Args:
+            progress: The share of the run that is done.
+        """
         for optimizer in self.optimizers:
             optimizer.follow_schedule(progress)

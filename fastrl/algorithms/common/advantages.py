@@ -50,10 +50,18 @@ def estimate_advantages(
 
 
 class AdvantageEstimator:
-    """Runs the networks that `estimate_advantages` needs, and writes its results to the rollout.
+    """Runs the critic over a rollout, and writes advantages and value targets to its samples.
 
-    `bonus` gives [B] more reward for the observations. With memory, each row is valued from the
-    state that was stored with it, so no pass has to go step by step.
+    With memory, each row is valued from the state that was stored with it, so no pass has to go
+    step by step.
+
+    Args:
+        config: Gives `gamma`, `normalize_reward` and `normalize_value`.
+        network: An `ActorCritic`.
+        rollout: A `DeviceRollout`.
+        lam: GAE's lambda.
+        use_vtrace: Whether to allow for an older policy having acted.
+        bonus: Gives [B] more reward for the observations.
     """
 
     saved = ("_scale_reward", "_returns")
@@ -102,7 +110,11 @@ class AdvantageEstimator:
         self._mean, self._scale = map(place.operand, (self._returns.mean, self._returns.scale))
 
     def refresh(self, last_obs: Observations) -> None:
-        """Takes in a full rollout, whose last step led to `last_obs`."""
+        """Takes in a full rollout.
+
+        Args:
+            last_obs: What its last step led to.
+        """
         config, steps = self._config, self._rollout.by_time
         self._rollout.send()
         values = self._values(last_obs)

@@ -57,7 +57,15 @@ class OwnCritic(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What a learner gets from its run: the env's spec, networks, a device and a compiler."""
+    """What a learner gets from its run: the env's spec, networks, a device and a compiler.
+
+    Attributes:
+        spec: The env's observations and actions.
+        rng: The NumPy generator for noise and shuffling.
+        place: Its `adopt(*modules)` moves networks to the run's device, and `feed(array)` gives a
+            `tensor` that takes the array's values at each `send()`.
+        compile: From a step without arguments to one compiled call.
+    """
 
     spec: EnvSpec
     encoder: Encoder | None
@@ -71,6 +79,19 @@ class Setup:
     _memory_indices: Iterator[int] = field(default_factory=lambda: itertools.count(1), repr=False)
 
     def make_policy(self, config: RunConfig, head: str, **options: Any) -> Policy:
+        """Makes the network that acts.
+
+        Args:
+            config: The run's.
+            head: "categorical", "gaussian", "squashed_gaussian", "deterministic" or "q".
+            **options: Such as `dueling=True` for "q".
+
+        Returns:
+            A policy. Calling it on raw observations gives a distribution.
+
+        Raises:
+            UsageError: If a setting of the network does not fit the env.
+        """
         if sequencing := config.sequencing:
             options |= {"memory": sequencing.kind, "memory_size": sequencing.size}
         architecture = Architecture(
@@ -109,6 +130,17 @@ class Setup:
     def make_critics(
         self, policy: Policy, count: int, *, with_action: bool, outputs: int = 1
     ) -> Critics:
+        """Makes value networks, which are asked together.
+
+        Args:
+            policy: The learner's.
+            count: How many.
+            with_action: Whether they value actions.
+            outputs: The numbers that each gives for a row.
+
+        Returns:
+            A module. `critics(critics.inputs(obs), action)` is a list with each one's values.
+        """
         network, actor = self.describe_critic(policy), policy.architecture.actor(policy.spec, None)
         owns_inputs = (network.keys, network.normalize_obs) != (actor.keys, actor.normalize_obs)
         inputs = network.make_inputs(self.spec) if owns_inputs else policy.inputs

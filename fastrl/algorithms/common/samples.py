@@ -31,7 +31,14 @@ def standardized(values: Tensor, valid: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Samples:
-    """[B, ...] each. Reset rows stay in place so that shapes are static; `valid` masks them."""
+    """Rows of a rollout, [B, ...] each. Reset rows stay in place so that shapes are static.
+
+    Attributes:
+        obs: A dict of raw observations.
+        action: [B, width], as learners see them.
+        valid: False for the rows that are no transition.
+        value, advantage, target: As the `AdvantageEstimator` has left them.
+    """
 
     obs: Tensors
     action: Tensor
@@ -58,11 +65,25 @@ class Samples:
         return replace(taken, obs=Recalled(taken.obs, recall))
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the real transitions."""
+        """The mean over the real transitions.
+
+        Args:
+            values: [B].
+
+        Returns:
+            One number.
+        """
         return masked_mean(values, self.valid)
 
     def log_ratio(self, distribution: Density) -> Tensor:
-        """The log of each action's probability under `distribution` over that when it was taken."""
+        """Compares each action's probability now with that when it was taken.
+
+        Args:
+            distribution: What the policy now gives for `obs`.
+
+        Returns:
+            [B], the log of their ratio.
+        """
         change = distribution.log_prob(self.action) - self.extras["log_prob"]
         return torch.where(self.valid, change, 0)
 
@@ -83,7 +104,16 @@ def cut_into_sequences(horizon: int, num_envs: int, length: int) -> Array:
 
 
 class DeviceRollout:
-    """Tensors that take the rollout's values at each `send`. On the host they share its memory."""
+    """Tensors that take the rollout's values at each `send`. On the host they share its memory.
+
+    Args:
+        source: The rollout that the learner was given.
+        place: `setup.place`.
+        sequencing: Only for the built-in learners' memory.
+
+    Attributes:
+        samples: All its rows.
+    """
 
     def __init__(
         self, source: RolloutBuffer, place: Placement, sequencing: Sequencing | None = None
@@ -163,6 +193,11 @@ class RowSampler:
     """Shuffled passes over a rollout, for a compiled step that reads its `rows` from a tensor.
 
     With memory it shuffles whole sequences.
+
+    Args:
+        rollout: A `DeviceRollout`.
+        most_rows: In a minibatch.
+        rng, place: Those of the `Setup`.
     """
 
     def __init__(
@@ -178,12 +213,25 @@ class RowSampler:
         self.rows = self._feed.tensor
 
     def minibatch(self) -> Samples:
+        """Gathers the present minibatch. Call it within the step.
+
+        Returns:
+            Its `Samples`.
+        """
         if self._rollout.sequencing:
             return self.samples.take_sequences(self.rows, self._length)
         return self.samples.take(self.rows)
 
     def run(self, step: Update, epochs: int) -> int:
-        """Calls `step` with each minibatch in `rows`. Gives the number of calls."""
+        """Calls a step once for each minibatch.
+
+        Args:
+            step: The compiled step.
+            epochs: Passes over the rollout.
+
+        Returns:
+            The number of calls.
+        """
         calls = 0
         for _ in range(epochs):
             for minibatch in self._minibatches():

@@ -20,6 +20,14 @@ class Transitions:
     """[B, ...] each, refilled in place before every gradient step.
 
     With memory the rows are sequences of single steps, and the observations are `Recalled`.
+
+    Attributes:
+        obs, next_obs: Dicts of raw observations.
+        action: [B, width], as learners see them.
+        reward: Summed over n steps.
+        discount: gamma^n, or 0 after a termination.
+        weight: Undoes the bias of prioritized replay.
+        td_error: The learner writes its size here, to become the priority.
     """
 
     obs: Tensors
@@ -36,7 +44,14 @@ class Transitions:
     is_learned: Tensor | None = None
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the rows that are learned from."""
+        """The mean over the rows that are learned from.
+
+        Args:
+            values: [B].
+
+        Returns:
+            One number.
+        """
         if self.is_learned is None:
             return values.mean()
         return masked_mean(values, self.is_learned.flatten())
@@ -54,7 +69,18 @@ def n_step_targets(
 
 
 def td_loss(error: Tensor, weight: Tensor, kind: CriticLoss) -> Tensor:
-    """[B], [B] -> [B]."""
+    """The weighted loss of a TD error.
+
+    Args:
+        error, weight: [B] each.
+        kind: "squared" or "huber".
+
+    Returns:
+        [B].
+
+    Raises:
+        ValueError: If their shapes differ.
+    """
     require_same_shape(error=error, weight=weight)
     if kind == "squared":
         return weight * error.square()
