@@ -3,7 +3,7 @@
 A student learns to copy a fixed, random teacher on the observations that the agent has met. Where
 it still errs, an observation is new, and the agent is paid for reaching it:
 
-    python examples/rnd.py train rnd MiniGrid-KeyCorridorS3R3-v0
+    python examples/rnd.py train rnd MiniGrid-DoorKey-8x8-v0 --steps 5e5
 """
 
 import sys
