@@ -71,7 +71,8 @@ def learner_type(algorithm: Algorithm, config: RunConfig) -> type:
         ):
             raise UsageError(
                 f"the settings of {algorithm.name} call for {wanted.__name__}, which "
-                f"{own.__name__} must then derive from directly"
+                f"{own.__name__} must then derive from directly. Only the learners in "
+                "fastrl.extend take subclasses"
             )
     if own is not None:
         return cast(type, own)

@@ -158,7 +158,8 @@ class PPO(Extensible):
         self.extension.follow_schedule(progress)
         self.knobs.set("clip", scheduled(config.clip, config.clip_schedule, progress))
         self.estimator.refresh(last_obs)
-        adapting = [each for each in self.network.optimizers if each.config.schedule == "adaptive"]
+        optimizers = *self.network.optimizers, *self.extension.optimizers
+        adapting = [each for each in optimizers if each.config.schedule == "adaptive"]
         for _ in range(config.epochs):
             if not adapting and not config.target_kl:
                 self._epoch()

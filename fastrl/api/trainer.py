@@ -4,6 +4,7 @@ import logging
 import math
 import numbers
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from fastrl.envs import EnvSource
 from fastrl.envs.simulator import GoalReward
 from fastrl.errors import UsageError
 from fastrl.nets.encoders import Encoder
+from fastrl.runs.folder import HELD_BY_TRAINERS
 from fastrl.runs.run import Callback, Run
 from fastrl.training.trainer import Training
 
@@ -29,7 +31,8 @@ class Trainer:
     """Trains as `train` does, a few steps at a time, and ends with the same weights.
 
     Use it in a `with` block, or call `close`. Between calls, torch's threads, modes and generator
-    are the program's own. In a Jupyter notebook it shows a live bar.
+    are the program's own, and whatever opens the run, such as `evaluate` or `load_critic`, has it
+    saved first. In a Jupyter notebook it shows a live bar.
 
     Args:
         algo, env, out, resume, config, preset, encoder, goal_reward, callbacks: As for `train`.
@@ -70,7 +73,7 @@ class Trainer:
             self._bar = NotebookBar(self.run, self._latest)
             self._open = _Paused(training, stack.pop_all())
         self._open.do(lambda training: training.advance(self._goal))
-        # A notebook's cell that is run again drops its trainer, and so does the program's end.
+        # The program's end drops a trainer too.
         weakref.finalize(self, self._open.abandon, "interrupted")
 
     @property
@@ -89,7 +92,7 @@ class Trainer:
             steps: A whole number, 0 or more. None is all that are left.
 
         Returns:
-            The last value of each metric that has been logged.
+            The last value of each metric that has been logged, which is every `log_every` steps.
 
         Raises:
             UsageError: If `steps` is no such number.
@@ -151,9 +154,13 @@ class _Paused:
         """`stack` closes the training. A run that had ended already has none."""
         self.training = training if isinstance(training, Training) else None
         self._stack, self._process, self._is_busy = stack, os.getpid(), False
+        self._thread = threading.current_thread()
         if self.training is None:
             stack.close()
         else:
+            folder = self.training.run.path.resolve()
+            HELD_BY_TRAINERS[folder] = self._save
+            stack.callback(HELD_BY_TRAINERS.pop, folder)
             self.training.torch_state.release()
 
     def do(self, work: Callable[[Training], None]) -> None:
@@ -161,7 +168,7 @@ class _Paused:
             return
         if self._is_busy:
             raise UsageError("this trainer is already advancing; a callback can call run.stop()")
-        self._is_busy = True
+        self._is_busy, self._thread = True, threading.current_thread()
         training.torch_state.regain()
         try:
             work(training)
@@ -182,3 +189,9 @@ class _Paused:
     def abandon(self, status: str) -> None:
         if os.getpid() == self._process and not self._is_busy:  # A forked child leaves it alone.
             self.do(lambda training: training.abandon(status))
+
+    def _save(self) -> None:
+        """Another thread might do so just as this one goes on."""
+        is_own = os.getpid() == self._process and threading.current_thread() is self._thread
+        if is_own and not self._is_busy:
+            self.do(Training.save)

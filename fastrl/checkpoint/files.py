@@ -17,7 +17,7 @@ from fastrl.errors import UsageError, not_named_again
 from fastrl.nets.architecture import Architecture
 from fastrl.nets.encoders import Encoder
 from fastrl.nets.policy import Policy
-from fastrl.runs.folder import CheckpointName, RunFolder
+from fastrl.runs.folder import HELD_BY_TRAINERS, CheckpointName, RunFolder
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import drawing_from
 
@@ -107,6 +107,8 @@ def open_checkpoint(
     folder: RunFolder, which: CheckpointName, *, with_state: bool = False
 ) -> Checkpoint:
     """If the last is damaged, this names it and gives the one before."""
+    if which == "last" and (save := HELD_BY_TRAINERS.get(folder.path.resolve())):
+        save()
     paths = [folder.checkpoint(which)]
     if which == "last" and (resumable := folder.resumable()):
         paths = resumable if with_state or not paths[0].exists() else paths + resumable

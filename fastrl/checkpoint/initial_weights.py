@@ -25,6 +25,8 @@ from fastrl.nets.inputs import Inputs
 from fastrl.optim import Optimizer, Target
 from fastrl.runs.folder import RunFolder
 
+_ADDED = "loop.learner.extension."
+
 logger = logging.getLogger(__name__)
 
 
@@ -36,6 +38,8 @@ def take_weights(learner: Learner, config: RunConfig, reward_scaler: object = No
     slots = list(slots_of(learner, with_episodes=False, prefix="loop.learner."))
     own = {tensor.data_ptr() for tensor in learner.policy.state_dict().values()}
     others = [slot for slot in slots if _is_weight(slot) and slot.value.data_ptr() not in own]
+    # What a subclass has added starts anew where the source lacks it.
+    others = [x for x in others if not x.name.startswith(_ADDED) or _fits(x, stored)]
     schedule = {n: x.clone() for n, x in learner.policy.named_buffers() if n == "head.epsilon"}
     stored.load_into(learner.policy)
     learner.policy.load_state_dict(schedule, strict=False)  # This run explores by its own.

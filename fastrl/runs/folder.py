@@ -6,7 +6,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +28,8 @@ SWEEP_DATABASE = "study.db"
 LOCK = ".lock"
 _SUMMARY_KEYS = {"status", "stopped_by", "steps", "env_steps", "gradient_steps", "eval_return"}
 _RESUMABLE = re.compile(r"resume-([0-9]{1,18})\.(safetensors|replay)")
+# The folders that a `Trainer` of this process holds, each with what saves its run as it stands.
+HELD_BY_TRAINERS: dict[Path, Callable[[], None]] = {}
 
 
 class BusyError(UsageError):
@@ -82,6 +84,8 @@ def lock_on(path: Path) -> Iterator[FolderLock]:
             holding.enter_context(lock)
             descriptor = os.open(path / LOCK, os.O_RDONLY)
         except Timeout:
+            if path.resolve() in HELD_BY_TRAINERS:
+                raise BusyError(f"a Trainer still holds {path}; call its close() first") from None
             raise BusyError(f"another process is training {path}") from None
         except OSError as error:
             raise UsageError(f"cannot write to {path}: {error.strerror}") from error

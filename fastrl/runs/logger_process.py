@@ -8,12 +8,15 @@ import numbers
 import os
 import re
 import sys
+import tempfile
 import time
 import traceback
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from fastrl.errors import first_line
 
@@ -43,7 +46,10 @@ class MlflowRun:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         from mlflow import MlflowClient, entities
 
-        self._client = client = MlflowClient()
+        # The seeds of a group start together, and would spoil a new store by each setting it up.
+        with FileLock(Path(tempfile.gettempdir(), f"fastrl-mlflow-{os.getuid()}.lock")):
+            self._client = client = MlflowClient()
+            experiment = self._experiment()
         self._entities, kept = entities, folder / "mlflow.id"
         settings = {_mlflow_name(k): _mlflow_text(x) for k, x in _flat(config)}
         if kept.is_file():
@@ -51,10 +57,7 @@ class MlflowRun:
             logged = client.get_run(self._id).data.params
             client.update_run(self._id, "RUNNING")
         else:
-            self._id, logged = (
-                client.create_run(self._experiment(), run_name=_name(folder)).info.run_id,
-                {},
-            )
+            self._id, logged = client.create_run(experiment, run_name=_name(folder)).info.run_id, {}
             kept.write_text(self._id)
         new = [entities.Param(name, text) for name, text in settings.items() if name not in logged]
         # MLflow never changes a parameter, and a resumed run may have more steps.

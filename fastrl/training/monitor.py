@@ -152,6 +152,14 @@ class Monitor:
         self._clock_start += time.perf_counter() - self._paused_at
         self._loop.collector.stopwatch.skip()
 
+    def save_while_paused(self) -> None:
+        if self._saving.done_at < self._run.steps or not self._saver.folder.resumable():
+            self.unpause()
+            try:
+                self._save()
+            finally:
+                self.pause()
+
     def tell_of_end(self) -> None:
         for callback in self._callbacks:
             callback.on_end(self._run)

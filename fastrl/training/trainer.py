@@ -164,6 +164,10 @@ class Training:
                 self._summarize(status, final)
         monitor.tell_of_end()
 
+    def save(self) -> None:
+        """Brings a paused run's last checkpoint up to date."""
+        self._monitor.save_while_paused()
+
     def abandon(self, status: str) -> None:
         """Saves a paused run, and ends it without an evaluation."""
         self.is_paused = False

@@ -145,7 +145,9 @@ TESTED_ELSEWHERE = {"eval_env", "eval_env_option"} | {
     *("keep_checkpoints", "save_replay", "exact_resume_steps"),
     *("workers", "ray_address", "eval_workers", "sync_every"),
     *("worker_episodes", "worker_exploration"),
-    *("dataset", "prefill", "record_from"),
+    *("dataset", "prefill", "record_from", "log_to"),
+    *("agent_index", "central_critic", "self_play", "opponents", "opponent_share"),
+    "snapshot_every",
 }
 
 

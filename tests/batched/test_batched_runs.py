@@ -120,7 +120,8 @@ def test_a_vector_id_is_trained_evaluated_and_filmed(train, tmp_path):
 
 
 def test_a_learner_of_the_users_must_know_of_final_obs(train, monkeypatch):
-    own = type("Own", (A2C,), {"__module__": __name__})
+    # It works as A2C does, but is no subclass, which would be known to read them.
+    own = type("Own", (), {"saved": (), "__new__": lambda _, *arguments: A2C(*arguments)})
     monkeypatch.setitem(ALGORITHMS, "own", Algorithm("own", A2CConfig, own))
     assert train("own", "vec:CartPole-v1", steps=1).steps
     with pytest.raises(UsageError, match="reads_final_obs = True"):

@@ -167,5 +167,7 @@ def test_ppo_has_the_policy_network_of_a_clone():
         return [getattr(config, name) for name in names]
 
     by_preset = {str(preset_for("ppo", e, env_family(e))): e for e in list_envs()["envpool"]}
+    for with_agents in "team", "self_play", "TicTacToe-v1", "ConnectFour-v1":  # bc refuses them.
+        del by_preset[with_agents]
     assert len(by_preset) > 10
     assert [e for e in by_preset.values() if network("ppo", e) != network("bc", e)] == []

@@ -74,7 +74,7 @@ def test_both_libraries_are_listed():
         ("py:no_such_module:make", {}, "No module named 'no_such_module'"),
         ("py:toy_envs.py:make_counter", {}, "is a file"),
         (Counter(), {}, "an instance of Counter"),
-        (lambda: None, {}, "must return a gymnasium.Env or a batched env, not NoneType"),
+        (lambda: None, {}, "a PettingZoo env or a batched env, not NoneType"),
         (lambda: gymnasium.make_vec("CartPole-v1"), {"workers": 1}, "is a batched env"),
         ("vec:Pendulum-v1", {}, "no vector entry point; for copies of it, write gym:Pendulum-v1"),
         ("vec:CartPole-v1", {"options": {"num_envs": 3}}, "use --num-envs"),

@@ -12,7 +12,6 @@ from stored_runs import StopAt, assert_same_learner
 
 import fastrl
 from fastrl import UsageError
-from fastrl.algorithms.ppo import PPO
 from fastrl.cli import main
 from fastrl.config.layers import Layers, presets_of
 from fastrl.config.registry import ALGORITHMS
@@ -155,8 +154,8 @@ def test_what_cannot_have_memory_is_refused_at_the_start(train, tmp_path, algo, 
 
 
 def test_a_users_learner_is_not_handed_states_that_it_knows_nothing_of(train, monkeypatch):
-    class Mine(PPO):
-        pass
+    class Mine:
+        saved = ()
 
     monkeypatch.setitem(ALGORITHMS, "mine", replace(ALGORITHMS["ppo"], name="mine", learner=Mine))
     with pytest.raises(UsageError, match="one of fastrl's learners, not Mine"):

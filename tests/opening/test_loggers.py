@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -110,6 +111,17 @@ def test_a_logger_that_fails_or_hangs_leaves_the_run_alone(
     assert run.summary["status"] == "finished"
     assert caplog.text.count("Logging to mlflow has failed") == 1
     assert reason in caplog.text
+
+
+def test_seeds_that_start_together_share_a_new_store(tmp_path):
+    def start(seed):
+        settings = SHORT | {"seed": seed, "out": f"seed-{seed}", "log_to": ["mlflow"]}
+        fastrl.train("a2c", "CartPole-v1", **settings)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(start, range(2)))
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
+        assert store.execute("select status from runs").fetchall() == [("FINISHED",)] * 2
 
 
 def test_a_logger_that_is_not_installed_is_refused_at_the_start(train, tmp_path, monkeypatch):

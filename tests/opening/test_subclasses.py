@@ -133,6 +133,10 @@ def sets(**values):
             r"for each row, \[8\], not \[8, 1\]",
         ),
         ({"extra_loss": lambda self, batch, out: batch.advantage}, "depends on no weight"),
+        (
+            {"add_networks": add_guesser, "extra_loss": lambda self, batch, out: out.entropy()},
+            "no extra loss of Own depends on guesser",
+        ),
         ({"intrinsic_reward": lambda *_: 1.0}, "intrinsic_reward of Own must give a tensor"),
         ({"add_networks": sets(layer=nn.Linear(1, 1))}, "adds weights that no loss trains"),
         ({"add_networks": sets(layers=[nn.Linear(1, 1)])}, "nn.ModuleList"),
@@ -142,6 +146,36 @@ def sets(**values):
 def test_a_subclass_that_would_learn_wrongly_is_refused(train, registered, methods, message):
     with pytest.raises(UsageError, match=message):
         train(registered("PPO", **methods), Chain, steps=8, num_envs=1, horizon=8, compile="auto")
+
+
+def test_a_loss_for_the_other_step_is_refused(train, registered):
+    def of_the_policy(self, batch):
+        return self.policy(batch.obs).sample(None)[0].square().sum(1)
+
+    with pytest.raises(UsageError, match="extra_critic_loss of Own depends on no weight"):
+        train(registered("SAC", extra_critic_loss=of_the_policy), partial(Chain, True), **SOFT)
+
+
+def test_each_of_n_steps_gets_its_intrinsic_reward_or_the_run_is_refused(train, registered):
+    algo = registered("DQN", intrinsic_reward=lambda self, obs, action, _: torch.ones(len(action)))
+    settings = BASES["DQN"][1] | {"n_step": 3, "gamma": 0.5, "hidden": (16,), "compile": "native"}
+    with pytest.raises(UsageError, match="needs n_step=1"):
+        train(algo, Chain, **settings)
+    critic = fastrl.load_critic(train(algo, Chain, memory="gru", memory_size=4, **settings))
+    assert critic.value(0, state=critic.initial_state())[0].max() == pytest.approx(3.5, abs=0.1)
+
+
+def test_added_networks_adapt_their_rate_and_start_anew_beside_a_taken_critic(
+    train, registered, tmp_path, caplog
+):
+    source = train("ppo", Chain, **ON)
+    algo = registered("PPO", add_networks=add_guesser, extra_loss=guess_the_state)
+    settings = ON | {"steps": 64, "lr": 1e-5, "lr_schedule": "adaptive", "init_from": source.path}
+    learner = learner_of(train, algo, Chain, out=tmp_path / "own", **settings)
+    (added,), main = learner.extension.optimizers, learner.network.optimizers[0]
+    assert added.knobs.get("lr") == main.knobs.get("lr") > 1e-5
+    assert fastrl.load_critic(tmp_path / "own").value(0) == pytest.approx(2.97, abs=0.2)
+    assert not caplog.text
 
 
 def test_a_learner_must_suit_its_settings(train, registered):

@@ -55,6 +55,8 @@ def test_any_steps_and_any_code_between_them_end_as_an_unbroken_run(tmp_path, al
             asked += steps
             assert asked <= trainer.run.steps < asked + 16
             torch.rand(5)
+            stored = fastrl.load_policy(trainer.run, encoder=settings.get("encoder")).state_dict()
+            torch.testing.assert_close(stored, trainer.run.policy.state_dict(), rtol=0, atol=0)
         assert not trainer.finished
         metrics = trainer.advance()
         assert trainer.finished
@@ -97,6 +99,19 @@ def test_two_trainers_take_turns_in_one_thread(tmp_path):
         while not first.finished:
             first.advance(50), second.advance(50)
     assert_same_learner(first.run, second.run)
+
+
+def test_a_paused_run_shows_its_present_critic_and_keeps_its_folder(tmp_path):
+    make = partial(fastrl.Trainer, "a2c", Match, out=tmp_path / "run", resume=True, **ON)
+    with make(checkpoint_every=0) as trainer:
+        values = set()
+        for steps in 0, 20, 20:
+            trainer.advance(steps)
+            values.add(fastrl.load_critic(trainer.run).value([1, 0]).item())
+        assert len(values) == 3
+        with pytest.raises(UsageError, match=r"a Trainer still holds .* close\(\)"):
+            make()
+    assert fastrl.load_critic(trainer.run).value([1, 0]).item() in values
 
 
 def close(trainer):

@@ -1,6 +1,6 @@
 """The methods through which a subclass adds to a built-in learner, and what carries them out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from fastrl.algorithms.common.learner import Setup
 from fastrl.algorithms.common.samples import DeviceRollout, Samples
 from fastrl.algorithms.common.temporal_difference import Transitions
 from fastrl.config.base import RunConfig
+from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import A3CConfig
 from fastrl.cuda.placement import Operand
 from fastrl.engine import ForwardPass
@@ -85,6 +86,7 @@ class Extensible:
         """A reward to add to the env's, after that has been rescaled. No return counts it.
 
         It is worked out without gradients, once for a rollout, or for each batch from replay.
+        Replay without memory needs `n_step=1` for that.
 
         Args:
             obs: Raw observations, by key.
@@ -105,13 +107,18 @@ class Extension:
         kind, place = type(learner), setup.place
         self._own = [name for name in _METHODS if getattr(kind, name) is not vars(Extensible)[name]]
         self._learner, self._name = learner, kind.__name__
-        self._optimizers: list[Optimizer] = []
+        self.optimizers: list[Optimizer] = []
         self._meters: dict[str, Meter] = {}
-        self.saved: Saved = ("_added", "_optimizers", "_meters") if self._own else ()
+        self.saved: Saved = ("_added", "optimizers", "_meters") if self._own else ()
         if not self._own:
             return
         if isinstance(learner.config, A3CConfig):
             raise UsageError(f"a3c's workers cannot share what {self._name} adds; use a2c's config")
+        if "intrinsic_reward" in self._own and _sums_rewards(learner.config):
+            raise UsageError(
+                f"the intrinsic_reward of {self._name} needs n_step=1, since the replay buffer "
+                "keeps no observations from within a sum of several rewards"
+            )
         self._knobs = Knobs(place, progress=0.0)
         learner.progress = self._knobs.progress
         self._added = _added_by(learner, setup)
@@ -128,13 +135,18 @@ class Extension:
                     f"{self._name} adds weights that no loss trains; give it an extra_loss, or "
                     "freeze them with requires_grad_(False)"
                 )
-            self._optimizers.append(Optimizer(trained, learner.config.main_optimizer, place))
+            self.optimizers.append(Optimizer(trained, learner.config.main_optimizer, place))
+        self._unchecked = {x for x in self._own if x in _LOSSES.values()}
+        self._unreached = {
+            name: {id(each) for each in _parameters_of(added)} & set(map(id, trained))
+            for name, added in self._added.items()
+        }
         self._meters = {x: Meter(x, place=place) for x in self._own if x != "add_networks"}
 
     def follow_schedule(self, progress: float) -> None:
         if self._own:
             self._knobs.set("progress", min(progress, 1.0))
-            for optimizer in self._optimizers:
+            for optimizer in self.optimizers:
                 optimizer.follow_schedule(progress)
 
     def minimize(
@@ -155,11 +167,11 @@ class Extension:
                 term = getattr(self._learner, name)(*given)
             if not (isinstance(term, Tensor) and term.ndim == 0):
                 term = batch.mean(self._by_row(name, term, len(batch.action)))
-            if not term.requires_grad:
-                raise UsageError(f"the {name} of {self._name} depends on no weight that is trained")
+            if name in self._unchecked:
+                self._require_effect(name, term, optimizers)
             self._meters[name].add(**{name: term})
             loss = loss + term
-        return minimize(loss, *optimizers, *(self._optimizers if names else ()))
+        return minimize(loss, *optimizers, *(self.optimizers if names else ()))
 
     def rewarding(self, step: Callable[[], None], batch: Transitions) -> Callable[[], None]:
         """An off-policy step that first adds the intrinsic reward to its batch."""
@@ -198,6 +210,23 @@ class Extension:
     def pop_metrics(self) -> dict[str, float]:
         return {k: x for meter in self._meters.values() for k, x in meter.pop_means().items()}
 
+    def _require_effect(self, name: str, term: Tensor, optimizers: Sequence[Optimizer]) -> None:
+        """The term must move some weight, and all terms together each added network."""
+        reached = _weights_behind(term)
+        stepped = (each.parameters for each in (*optimizers, *self.optimizers))
+        if not any(id(each) in reached for parameters in stepped for each in parameters):
+            raise UsageError(
+                f"the {name} of {self._name} depends on no weight that it trains. Where the two "
+                "step apart, extra_loss trains the policy and extra_critic_loss the critics"
+            )
+        self._unreached = {k: x for k, x in self._unreached.items() if x and not x & reached}
+        if self._unreached and self._unchecked == {name}:
+            raise UsageError(
+                f"no extra loss of {self._name} depends on {', '.join(self._unreached)}, so it "
+                "would never learn; use it in one, or freeze it with requires_grad_(False)"
+            )
+        self._unchecked.remove(name)
+
     def _intrinsic_reward(self, obs: Tensors, action: Tensor, next_obs: Tensors) -> Tensor:
         reward = self._learner.intrinsic_reward(obs, action, next_obs)
         return self._by_row("intrinsic_reward", reward, len(action)).float()
@@ -210,6 +239,26 @@ class Extension:
                 f"[{rows}], not {found}"
             )
         return values
+
+
+def _sums_rewards(config: RunConfig) -> bool:
+    """With memory, a batch has single steps, which the learner sums."""
+    return isinstance(config, OffPolicyConfig) and config.n_step > 1 and not config.sequencing
+
+
+def _parameters_of(added: nn.Module | Tensor) -> Iterable[Tensor]:
+    return added.parameters() if isinstance(added, nn.Module) else [added]
+
+
+def _weights_behind(term: Tensor) -> set[int]:
+    """The ids of the tensors that its gradient reaches."""
+    found, seen, waiting = {id(term)}, set(), [term.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            found.add(id(getattr(node, "variable", None)))
+            waiting += (before for before, _ in node.next_functions)
+    return found
 
 
 def _added_by(learner: Extensible, setup: Setup) -> dict[str, nn.Module | Tensor]:

@@ -99,9 +99,8 @@ class Launcher:
         self._config = job.config
         require_reachable(self._config.ray_address)
         # The user's code that only the learner calls need not be fit to travel.
-        self._run = replace(
-            job.changed(learner=object), callbacks=(), goal_reward=None, layers=None, keeper=None
-        )
+        bare = replace(job.changed(learner=object), callbacks=(), goal_reward=None)
+        self._run = replace(bare, layers=None, keeper=None, torch_state=None)
         self._closing = closing
 
     @cached_property

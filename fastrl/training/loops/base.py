@@ -72,8 +72,9 @@ class Loop(Generic[LearnerT]):
         self.compiler = Compiler(config.compile, self.place)
         self._gpus = [self.place.device] if self.place.device.type == "cuda" else []
         threads = learner_threads(config, spec, env_cores, self.place)
-        assert job.torch_state
-        self.torch_state = held = job.torch_state
+        self.torch_state = held = job.torch_state or HeldState()
+        if job.torch_state is None:  # As in A3C's workers.
+            closing.callback(held.release)
         held.hold(partial(torch_threads, threads))
         held.hold(partial(sparing_crowded_cores, threads))
         seed = SeedStream.NETWORKS.seed(config.seed)
