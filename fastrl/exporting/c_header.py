@@ -234,13 +234,12 @@ class _Header:
         self._call("expect", self._here, *sizes, self._array("atoms", head.atoms))
 
     def _real_numbers(self, box: BoxActions, first: int) -> None:
-        in_env_units = ActionMapping(box).in_env_units  # It is affine, so two points give it.
-        zero, one = (in_env_units(np.full(box.width, x)) for x in (0.0, 1.0))
+        offset, slope = ActionMapping(box).offset_and_slope()
         out, largest = f"action + {self._spec.actions.width - box.width}", np.finfo(np.float32).max
         low, high = (bound.clip(-largest, largest) for bound in box.float32_bounds())
         self._call("copy", f"{self._here} + {first}", box.width, out)
         self._call(
-            "affine", out, box.width, self._array("slope", one - zero), self._array("offset", zero)
+            "affine", out, box.width, self._array("slope", slope), self._array("offset", offset)
         )
         self._call("clip", out, box.width, self._array("low", low), self._array("high", high))
 

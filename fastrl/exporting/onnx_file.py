@@ -69,11 +69,9 @@ class _EnvActions(nn.Module):
         if isinstance(actions, DiscreteActions):
             self.register_buffer("offset", torch.tensor(actions.starts))
         else:
-            # The mapping is affine, so two points give it.
-            in_env_units = ActionMapping(actions).in_env_units
-            zero, one = (in_env_units(np.full(actions.width, x)) for x in (0.0, 1.0))
+            offset, slope = ActionMapping(actions).offset_and_slope()
             low, high = actions.float32_bounds() if float32 else (actions.low, actions.high)
-            parts = {"offset": zero, "slope": one - zero, "low": low, "high": high}
+            parts = {"offset": offset, "slope": slope, "low": low, "high": high}
             for name, values in parts.items():
                 wide = torch.tensor(values, dtype=torch.float64)
                 self.register_buffer(name, wide.float() if float32 else wide)

@@ -36,6 +36,11 @@ class ActionMapping:
             rows = (rows - centre) / np.where(half_range, half_range, 1)
         return rows.astype(np.float32)
 
+    def offset_and_slope(self) -> tuple[Array, Array]:
+        """Of `in_env_units` for a Box. It is affine, so two points give it."""
+        zero, one = (self.in_env_units(np.full(self._actions.width, x)) for x in (0.0, 1.0))
+        return zero, one - zero
+
     def moments(self, mean: Array, std: Array) -> tuple[Array, Array]:
         """Those of the real numbers alone, [N, width] -> [N, *shape] in the env's units."""
         box = self._actions.box if isinstance(self._actions, MixedActions) else self._actions

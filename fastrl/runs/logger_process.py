@@ -12,12 +12,13 @@ import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from fastrl.envs.gym.reader import flat_info
 from fastrl.errors import first_line
 
 FAILURE = "fastrl's logger failed: "
@@ -51,7 +52,7 @@ class MlflowRun:
             self._client = client = MlflowClient()
             experiment = self._experiment()
         self._entities, kept = entities, folder / "mlflow.id"
-        settings = {_mlflow_name(k): _mlflow_text(x) for k, x in _flat(config)}
+        settings = {_mlflow_name(k): _mlflow_text(x) for k, x in flat_info(config)}
         if kept.is_file():
             self._id = kept.read_text().strip()
             logged = client.get_run(self._id).data.params
@@ -71,7 +72,7 @@ class MlflowRun:
         self._client.log_batch(self._id, metrics=rows)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        entries = {f"summary/{name}": x for name, x in _flat(summary) if x is not None}
+        entries = {f"summary/{name}": x for name, x in flat_info(summary) if x is not None}
         figures = _numbers_in(entries)
         self.log(summary.get("steps", 0), figures)
         for name in entries.keys() - figures.keys():
@@ -117,14 +118,6 @@ def _name(folder: Path) -> str:
     """A seed's or a trial's own says little without that of its group."""
     is_member = re.fullmatch(r"(seed|trial)-\d+", folder.name)
     return f"{folder.parent.name}/{folder.name}" if is_member else folder.name
-
-
-def _flat(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in entries.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _numbers_in(entries: Mapping[str, Any]) -> dict[str, float]:
