@@ -1,6 +1,7 @@
 """Starts a new learner from what another run has learned."""
 
 import logging
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict
@@ -25,7 +26,7 @@ from fastrl.nets.inputs import Inputs
 from fastrl.optim import Optimizer, Target
 from fastrl.runs.folder import RunFolder
 
-_ADDED = "loop.learner.extension."
+_ADDED = re.compile(r"loop\.learner\.extension\.added\.[^.]+")  # One network of a subclass.
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +39,9 @@ def take_weights(learner: Learner, config: RunConfig, reward_scaler: object = No
     slots = list(slots_of(learner, with_episodes=False, prefix="loop.learner."))
     own = {tensor.data_ptr() for tensor in learner.policy.state_dict().values()}
     others = [slot for slot in slots if _is_weight(slot) and slot.value.data_ptr() not in own]
-    # What a subclass has added starts anew where the source lacks it.
-    others = [x for x in others if not x.name.startswith(_ADDED) or _fits(x, stored)]
+    # An added network that the source lacks starts anew. One that it has must fit, like a critic.
+    known = {None, *map(_added_network, stored.state.tensors)}
+    others = [slot for slot in others if _added_network(slot.name) in known]
     schedule = {n: x.clone() for n, x in learner.policy.named_buffers() if n == "head.epsilon"}
     stored.load_into(learner.policy)
     learner.policy.load_state_dict(schedule, strict=False)  # This run explores by its own.
@@ -162,6 +164,11 @@ def _require_same_policy(stored: Checkpoint, learner: Learner) -> None:
                 f"the policy in {stored.path} has the {name} {theirs[name]!r}, "
                 f"and this run's would have {value!r}"
             )
+
+
+def _added_network(name: str) -> str | None:
+    """Which of a subclass's networks or parameters the tensor of this name belongs to, if any."""
+    return found[0] if (found := _ADDED.match(name)) else None
 
 
 def _is_weight(slot: Slot) -> bool:

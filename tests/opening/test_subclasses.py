@@ -178,6 +178,39 @@ def test_added_networks_adapt_their_rate_and_start_anew_beside_a_taken_critic(
     assert not caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "widths", "guesser_is_taken", "critic_is_taken"),
+    [
+        ("guesser", (4, 3), True, True),
+        ("guesser", (4, 5), False, False),
+        ("guesser", (4, 3, 3), False, False),
+        ("guess", (4, 3), False, True),
+    ],
+)
+def test_an_added_network_is_taken_whole_or_not_at_all(
+    train, registered, tmp_path, caplog, name, widths, guesser_is_taken, critic_is_taken
+):
+    def start(name, widths, **settings):
+        def add_networks(self, setup):
+            setattr(self, name, nn.Sequential(*map(nn.Linear, (1, *widths), widths)))
+
+        def extra_loss(self, batch, output):
+            return getattr(self, name)(batch.value[:, None]).mean()
+
+        algo = registered("PPO", add_networks=add_networks, extra_loss=extra_loss)
+        return learner_of(train, algo, Chain, steps=8, num_envs=1, horizon=8, lr=0, **settings)
+
+    def are_same(*networks):
+        return next(networks[0].parameters()).equal(next(networks[1].parameters()))
+
+    source = start("guesser", (4, 3), out=tmp_path / "source")
+    learner = start(name, widths, out=tmp_path / "own", init_from=tmp_path / "source", seed=5)
+    assert are_same(learner.policy, source.policy)
+    assert are_same(getattr(learner, name), source.guesser) == guesser_is_taken
+    assert are_same(learner.network.critic, source.network.critic) == critic_is_taken
+    assert ("only its policy is taken" not in caplog.text) == critic_is_taken
+
+
 def test_a_learner_must_suit_its_settings(train, registered):
     with pytest.raises(UsageError, match="call for TQC"):
         train(registered("SAC"), "Pendulum-v1", quantiles=5)
