@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from fastrl.api.stored import PathLike, checked_scenarios, env_and_config
 from fastrl.checkpoint.critic import Critic
-from fastrl.checkpoint.files import Checkpoint, open_checkpoint
+from fastrl.checkpoint.files import open_checkpoint, open_file_or_run
 from fastrl.collect.evaluation import Evaluation
 from fastrl.config.agents import AgentSettings
 from fastrl.config.layers import layer_config
@@ -207,10 +207,7 @@ def _rival(against: object, encoder: Encoder | None) -> Policy:
         return against
     if not isinstance(against, str | os.PathLike):
         raise UsageError(f'against takes "{RANDOM}", a run or a policy, not {against!r}')
-    path = Path(against).expanduser()
-    stored = (
-        Checkpoint(path) if path.is_file() else open_checkpoint(RunFolder.existing(path), "last")
-    )
+    stored = open_file_or_run(against)
     try:
         return stored.policy(encoder if stored.encoder else None)
     except UsageError as error:

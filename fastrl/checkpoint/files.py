@@ -1,6 +1,7 @@
 """A policy on disk, alone or with all else that its run needs to go on."""
 
 import logging
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -118,3 +119,11 @@ def open_checkpoint(
         except DamagedError as error:
             logger.warning("%s. Using the one before it.", error)
     return Checkpoint(paths[-1])
+
+
+def open_file_or_run(path: str | os.PathLike[str], *, with_state: bool = False) -> Checkpoint:
+    """A checkpoint's file, or the last checkpoint of a run folder."""
+    path = Path(path).expanduser()
+    if path.is_file():
+        return Checkpoint(path)
+    return open_checkpoint(RunFolder.existing(path), "last", with_state=with_state)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fastrl.algorithms.common.learner import Learner
-from fastrl.checkpoint.files import Checkpoint, open_checkpoint
+from fastrl.checkpoint.files import Checkpoint, open_file_or_run
 from fastrl.checkpoint.state import Slot, has, parts_of, restore_slot, slots_of
 from fastrl.checkpoint.tensor_files import ForeignError
 from fastrl.checkpoint.values import load_optimizer
@@ -34,7 +34,14 @@ logger = logging.getLogger(__name__)
 def take_weights(learner: Learner, config: RunConfig, reward_scaler: object = None) -> None:
     """The policy must fit. Critics and normalisers come along where the source has the same."""
     assert config.init_from is not None
-    stored = _open(Path(config.init_from).expanduser())
+    try:
+        stored = open_file_or_run(config.init_from, with_state=True)
+    except ForeignError as error:
+        raise UsageError(
+            f"{error}. init_from takes the folder of a fastrl run, or a .safetensors file in its "
+            "checkpoints/. To start from another library's policy, record its episodes as a "
+            "dataset, and give that to bc or as prefill"
+        ) from error
     _require_same_policy(stored, learner)
     slots = list(slots_of(learner, with_episodes=False, prefix="loop.learner."))
     own = {tensor.data_ptr() for tensor in learner.policy.state_dict().values()}
@@ -97,7 +104,7 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
     """Those that a preset must leave as they are, or the weights would not fit or mean the same."""
     try:
         path = Path(init_from).expanduser()
-        stored = _open(path)
+        stored = open_file_or_run(path, with_state=True)
         found = asdict(stored.architecture) | {"actor_keys": tuple(stored.spec.fields)}
         has_critic = any("critic" in name for name in stored.state.tensors)
         has_critic |= issubclass(HEADS.get(stored.architecture.head, Head), QHead)
@@ -121,19 +128,6 @@ def network_settings_of(init_from: Any) -> dict[str, Any]:
     has_atoms = isinstance(settings.get("atoms"), int)
     support = {name: settings.get(name) for name in ("atoms", "min_return", "max_return")}
     return {name: found[name] for name in names if name in found} | (support if has_atoms else {})
-
-
-def _open(path: Path) -> Checkpoint:
-    if not path.is_file():
-        return open_checkpoint(RunFolder.existing(path), "last", with_state=True)
-    try:
-        return Checkpoint(path)
-    except ForeignError as error:
-        raise UsageError(
-            f"{error}. init_from takes the folder of a fastrl run, or a .safetensors file in its "
-            "checkpoints/. To start from another library's policy, record its episodes as a "
-            "dataset, and give that to bc or as prefill"
-        ) from error
 
 
 def _reward_statistics(scaler: object, stored: Checkpoint) -> list[Slot]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from fastrl.buffers.memory import available_memory, require_memory
-from fastrl.checkpoint.files import Checkpoint, open_checkpoint
+from fastrl.checkpoint.files import open_file_or_run
 from fastrl.config.agents import AgentSettings
 from fastrl.config.base import RunConfig
 from fastrl.config.meta import MAMLConfig
@@ -19,7 +19,6 @@ from fastrl.envs.names import SELF_PLAY, TEAM
 from fastrl.envs.python_envs import takes_num_envs
 from fastrl.envs.simulator import BatchedEnvError, Cautions
 from fastrl.errors import UsageError
-from fastrl.runs.folder import RunFolder
 from fastrl.runs.job import Job
 from fastrl.spec import EnvSpec
 from fastrl.torch_state import seeded_globally
@@ -205,12 +204,7 @@ def spec_to_learn(spec: EnvSpec, job: Job) -> EnvSpec:
     if plain != spec and stored is None and config.init_from is not None:
         path = job.anchored(config.init_from)
         with suppress(UsageError):  # Taking its weights will say what is wrong.
-            source = (
-                Checkpoint(path)
-                if path.is_file()
-                else open_checkpoint(RunFolder.existing(path), "last")
-            )
-            stored = source.spec
+            stored = open_file_or_run(path).spec
     return plain if job.encoder is not None or stored == plain else spec
 
 
