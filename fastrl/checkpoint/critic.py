@@ -108,7 +108,7 @@ class Critic:
         batch, is_single = to_batch(self.spec, obs, mask, needs_mask=self._critics is None)
         rows, tensors, recall = len(next(iter(batch.values()))), as_tensors(batch), None
         if self._networks:
-            before = to_state(state, reset, rows, len(self.initial_state()))
+            before = to_state(state, reset, rows, len(self.initial_state()), owner="critic")
             recall = Recall(torch.from_numpy(before).view(rows, self._networks, -1))
             tensors = Recalled(tensors, recall)
         chosen = None

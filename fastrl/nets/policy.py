@@ -192,7 +192,7 @@ class Policy(Placed):
         if self.trunk.memory is None:
             return batch, single, None
         rows = len(next(iter(batch.values())))
-        before = to_state(state, reset, rows, self.trunk.memory.state_size)
+        before = to_state(state, reset, rows, self.trunk.memory.state_size, owner="policy")
         return batch, single, Recall(self.place.tensor(before[:, None]))
 
     @torch.no_grad()

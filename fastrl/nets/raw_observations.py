@@ -78,13 +78,13 @@ def to_actions(spec: EnvSpec, action: Any, rows: int, *, is_single: bool) -> Arr
     return flat
 
 
-def to_state(state: Any, reset: Any, rows: int, size: int) -> Array:
-    """float32 [rows, size], with zeros where `reset` is true."""
+def to_state(state: Any, reset: Any, rows: int, size: int, *, owner: str) -> Array:
+    """float32 [rows, size], with zeros where `reset` is true. Errors name the state's `owner`."""
     values = _to_array("state", state)
     if values.shape not in ((rows, size), (size,) if rows == 1 else None):
         raise UsageError(
-            f"state has shape {values.shape}; for {rows} observations the policy expects "
-            f"{(rows, size)}, as `policy.initial_state({rows})` has"
+            f"state has shape {values.shape}; for {rows} observations the {owner} expects "
+            f"{(rows, size)}, as `{owner}.initial_state({rows})` has"
         )
     starts = _to_array("reset", False if reset is None else reset)
     if starts.shape not in ((), (rows,)) or not np.isin(starts, (0, 1)).all():

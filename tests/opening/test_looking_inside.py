@@ -108,6 +108,8 @@ def test_a_critic_with_memory_counts_steps_that_it_cannot_see(train, algo):
     assert_allclose(values, [1.75, 1.5, 1, 1.75], atol=0.1)
     with pytest.raises(UsageError, match="initial_state"):
         critic.value(0, action)
+    with pytest.raises(UsageError, match=r"as `critic\.initial_state\(1\)` has"):
+        critic.value(0, action, state=state[1:])
 
 
 def test_a_run_without_a_critic_says_so(train):
