@@ -24,13 +24,13 @@ class Batch:
 
     obs: Any
     action: Any
-    reward: Any  # float32: the discounted sum over the window's k steps.
-    next_obs: Any  # The observation after them.
-    discount: Any  # float32: gamma ** k, or 0 after a termination.
-    weight: Any  # float32: the importance weight, at most 1.
-    id: Any  # int64: how many transitions were added before this one.
-    extras: dict[str, Any] = field(default_factory=dict)  # From the window's start.
-    next_extras: dict[str, Any] = field(default_factory=dict)  # From its end.
+    reward: Any  # float32, like `discount` and `weight`.
+    next_obs: Any
+    discount: Any
+    weight: Any
+    id: Any  # int64.
+    extras: dict[str, Any] = field(default_factory=dict)
+    next_extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +46,7 @@ class SequenceBatch(Batch):
     """
 
     terminated: Any = None
-    truncated: Any = None  # The episode ended here for any other reason.
+    truncated: Any = None
     mask: Any = None
 
 

@@ -28,8 +28,8 @@ class Evaluation:
 
     returns: list[float]
     lengths: list[int]
-    success_rate: float | None  # Where the environment reports success.
-    infos: list[dict[str, Any]] = field(default_factory=list, compare=False)  # Of each last step.
+    success_rate: float | None
+    infos: list[dict[str, Any]] = field(default_factory=list, compare=False)
 
     @staticmethod
     def of(episodes: Sequence[Episode]) -> "Evaluation":

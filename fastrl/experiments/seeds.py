@@ -32,7 +32,7 @@ class Group:
     """
 
     path: Path
-    summaries: dict[int, dict[str, Any]]  # Each seed's summary.json; empty if it has none yet.
+    summaries: dict[int, dict[str, Any]]  # Empty for a seed that has none yet.
     failures: dict[int, str]
 
     @property

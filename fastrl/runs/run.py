@@ -37,7 +37,7 @@ class Run:
     steps: int = 0  # Of the config's `steps`. They are `env_steps`, unless the run has no env.
     env_steps: int = 0
     gradient_steps: int = 0
-    summary: dict[str, Any] = field(default_factory=dict)  # As summary.json, once it has ended.
+    summary: dict[str, Any] = field(default_factory=dict)
     stopped_by: str | None = None
     _logged: dict[str, list[float]] = field(default_factory=dict, repr=False)  # Sums and counts.
     _call_envs: Callable[[str, Sequence[Any]], list[Any]] | None = field(

@@ -32,12 +32,12 @@ class Transitions:
 
     obs: Tensors
     action: Tensor
-    reward: Tensor  # Summed over n steps.
+    reward: Tensor
     next_obs: Tensors
-    discount: Tensor  # gamma^n, or 0 after a termination.
-    weight: Tensor  # Undoes the bias of prioritized replay.
+    discount: Tensor
+    weight: Tensor
     next_action: Tensor | None = None
-    td_error: Tensor  # Its size is written back by the learner, to become the priority.
+    td_error: Tensor
     # Only for sequences, bool [sequences, steps]: the rows that are no padding, and of these the
     # ones that are past the burn-in.
     is_real: Tensor | None = None
