@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from replay_model import ReplayModel, as_dict, row_of, same
+from replay_model import ReplayModel, as_dict, row_of, same, stacked
 
 from fastrl.buffers import HindsightReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 
@@ -37,12 +37,6 @@ def distance(achieved, desired):
 
 def is_zero(rows):
     return all(map(is_zero, rows.values())) if isinstance(rows, dict) else not rows.any()
-
-
-def stacked(rows):
-    if isinstance(rows[0], dict):
-        return {key: stacked([row[key] for row in rows]) for key in rows[0]}
-    return np.array(rows)
 
 
 class BufferAndModel(RuleBasedStateMachine):

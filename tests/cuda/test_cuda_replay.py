@@ -7,8 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from device_batches import assert_same_batch, on_host, stacked, synthetic_steps
-from replay_model import ReplayModel, as_dict, assert_frequencies, count_up, row_of, same, step
+from device_batches import assert_same_batch, on_host, synthetic_steps
+from replay_model import (
+    ReplayModel,
+    as_dict,
+    assert_frequencies,
+    count_up,
+    row_of,
+    same,
+    stacked,
+    step,
+)
 
 from fastrl.buffers import PrioritizedReplayBuffer, ReplayBuffer
 

@@ -1,14 +1,12 @@
 """Compiled updates against the same updates run eagerly."""
 
-from functools import partial
-
 import pytest
+from graphs import run_the_graph
 from learners import CATEGORY, IMAGE, Rig, continuous, discrete, spec_of, vector, weights_of
 from torch import nn
 from torch.testing import assert_close
 
 from fastrl.engine import Compiler
-from fastrl.engine.capture import capture
 
 ROLLOUT = {"num_envs": 4, "horizon": 6}
 PPO = ROLLOUT | {"minibatch_size": 12, "epochs": 2}
@@ -90,9 +88,4 @@ def test_jit_agrees_with_eager(algo):
 @pytest.mark.parametrize(("algo", "spec", "settings"), CAPTURED)
 def test_captured_graph_agrees_with_eager(algo, spec, settings):
     """More options than there is time to compile."""
-
-    def run_the_graph(update):
-        captured = capture(update)
-        return partial(captured.graph, *captured.inputs)
-
     assert_agrees_with_eager(run_the_graph, algo, spec, settings)

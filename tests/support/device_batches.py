@@ -19,12 +19,6 @@ def assert_same_batch(on_device, on_cpu):
     assert same(actual, expected)
 
 
-def stacked(rows):
-    if isinstance(rows[0], dict):
-        return {key: stacked([row[key] for row in rows]) for key in rows[0]}
-    return np.array(rows)
-
-
 def synthetic_steps(count, num_envs, seed):
     """Keywords for `add`: stacks of four frames, in episodes that end now and then."""
     rng = np.random.default_rng(seed)

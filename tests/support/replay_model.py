@@ -115,9 +115,15 @@ def row_of(rows, index):
     return rows[index]
 
 
-def by_id(buffer, count=512):
+def stacked(rows):
+    if isinstance(rows[0], dict):
+        return {key: stacked([row[key] for row in rows]) for key in rows[0]}
+    return np.array(rows)
+
+
+def by_id(buffer):
     """Every drawable transition of a small buffer."""
-    rows = as_dict(buffer.sample(count))
+    rows = as_dict(buffer.sample(512))
     return {int(id_): row_of(rows, index) for index, id_ in enumerate(rows["id"])}
 
 
