@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from fastrl.config.registry import ALGORITHMS, ActionKind, Algorithm
 from fastrl.config.settings import Setting, settings_of
+from fastrl.config.topics import by_topic
 from fastrl.errors import UsageError
 
 PAGES = [Path(__file__).with_name(name) for name in ("reference.md", "support.md")]
@@ -49,37 +50,40 @@ def support() -> str:
 
 
 def settings() -> str:
-    """A table for each set of algorithms that have some settings in common, widest first."""
+    """A table for each topic."""
     owners: dict[str, dict[str, Setting]] = defaultdict(dict)
     for algorithm in ALGORITHMS.values():
         for name, each in settings_of(algorithm.config).items():
             owners[name][algorithm.name] = each
-    groups = defaultdict(list)
-    for name, by_algo in owners.items():
+
+    def row(name: str) -> list[str]:
+        by_algo = owners[name]
         first = next(iter(by_algo.values()))
-        defaults = _by_algo({algo: _literal(each.default) for algo, each in by_algo.items()}, ", ")
-        meanings = _by_algo({algo: each.rule.help for algo, each in by_algo.items()}, " ")
-        groups[tuple(by_algo)].append([f"`{name}`", _values(first.type), defaults, meanings])
+        defaults = _by_algo({algo: _literal(each.default) for algo, each in by_algo.items()})
+        meanings = _by_algo({algo: each.rule.help for algo, each in by_algo.items()})
+        return [f"`{name}`", meanings, _values(first.type), defaults, _listed(list(by_algo))]
+
+    header = ["Setting", "Meaning", "Takes", "Default", "Algorithms"]
     return "\n\n".join(
-        f"### {_title(algos)}\n\n{table(['Setting', 'Takes', 'Default', 'Meaning'], groups[algos])}"
-        for algos in sorted(groups, key=len, reverse=True)
+        f"### {topic}\n\n{table(header, map(row, names))}"
+        for topic, names in by_topic(owners).items()
     )
 
 
-def _title(algos: Sequence[str]) -> str:
+def _listed(algos: Sequence[str]) -> str:
     others = [name for name in ALGORITHMS if name not in algos]
-    if len(others) > 2:
+    if len(others) >= len(algos):
         return ", ".join(algos)
-    return f"All but {' and '.join(others)}" if others else "All algorithms"
+    return f"All but {', '.join(others)}" if others else "All"
 
 
-def _by_algo(texts: dict[str, str], separator: str) -> str:
+def _by_algo(texts: dict[str, str]) -> str:
     """The commonest text, then each other with the algorithms that it is for."""
     users = defaultdict(list)
     for algo, text in texts.items():
         users[text].append(algo)
     usual, *rest = sorted(users, key=lambda text: -len(users[text]))
-    return separator.join([usual, *(f"*{'/'.join(users[text])}:* {text}" for text in rest)])
+    return "<br>".join([usual, *(f"*{', '.join(users[text])}:* {text}" for text in rest)])
 
 
 def _literal(value: Any) -> str:

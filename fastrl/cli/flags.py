@@ -17,12 +17,13 @@ from fastrl.config.base import OPTION_TABLES, RunConfig
 from fastrl.config.registry import ALGORITHMS, find_algorithm, refuse_network_setting
 from fastrl.config.run_spec import NO_FILE, read_config_file
 from fastrl.config.settings import NONE, OTHER_NAMES, Setting, settings_of
+from fastrl.config.topics import by_topic
 from fastrl.errors import UsageError, env_only_in_file, unknown_name
 from fastrl.user_code import import_function
 
 EnvOptions = Annotated[
     tuple[str, ...],
-    tyro.conf.arg(metavar="KEY=VALUE", help="Passed to the environment when it is made."),
+    tyro.conf.arg(metavar="KEY=VALUE", help="Keyword arguments for making the env."),
 ]
 if TYPE_CHECKING:
     from fastrl.runs.job import Job
@@ -42,6 +43,19 @@ def parse(schema: type, arguments: list[str], prog: str) -> Any:
             raise unknown_name("flag", flag, flags, _flag_of(OTHER_NAMES.get(_name_of(flag), "")))
     lists = {f for f in flags if isinstance(fields[_name_of(f)].default, tuple)}
     return tyro.cli(schema, args=_merge_repeats(arguments, lists), prog=prog)
+
+
+def show_help_by_topic(schema: type, prog: str) -> None:
+    """Prints the flags, and exits. tyro draws a box for each dataclass that another holds."""
+    fields = {field.name: field for field in dataclasses.fields(schema)}
+    unprefixed = tyro.conf.arg(prefix_name=False)
+    boxes = []
+    for number, (topic, names) in enumerate(by_topic(fields).items()):
+        flags = [(n, Annotated[fields[n].type, unprefixed], fields[n].default) for n in names]
+        box = dataclasses.make_dataclass("Topic", flags, frozen=True, namespace={"__doc__": " "})
+        boxes.append((f"topic_{number}", Annotated[box, tyro.conf.arg(name=topic)], box()))
+    page = dataclasses.make_dataclass("Flags", boxes)
+    tyro.cli(page, args=["--help"], prog=prog, description=schema.__doc__)
 
 
 def with_settings(base: type, config_type: type, only: Collection[str] = ()) -> type:
@@ -109,7 +123,9 @@ def _as_flag(setting: Setting, is_stored: bool) -> tuple[Any, Any]:
     hint, default = setting.type, "as stored" if is_stored else setting.default
     origin = get_origin(hint)
     if origin is dict:
-        described = tyro.conf.arg(metavar="KEY=VALUE", help=setting.rule.help)
+        described = tyro.conf.arg(
+            metavar="KEY=VALUE", help=setting.rule.help, help_behavior_hint=""
+        )
         return Annotated[tuple[str, ...], described], ()
     metavar = None if hint is bool else _metavar(hint)
     described = tyro.conf.arg(help=setting.rule.help, metavar=metavar)
@@ -166,16 +182,27 @@ def _merge_repeats(arguments: list[str], lists: set[str]) -> list[str]:
     return [*rest, *itertools.chain(*merged.values())]
 
 
+def own_flag(metavar: str | None, help: str) -> Any:
+    """Describes a flag that is no setting. Unlike a docstring, this follows it to its topic."""
+    return tyro.conf.arg(metavar=metavar, help=help, help_behavior_hint="")
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobFlags:
-    config: Path | None = None
-    """A TOML file of settings, which flags override."""
-    preset: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """The tuned settings to start from: a preset's name, none, or by default auto, the env's."""
-    encoder: str | None = None
-    """module:name of a function from the env's spec to an nn.Module."""
-    goal_reward: str | None = None
-    """For --her: module:name of a function from (achieved, desired) goals to rewards."""
+    config: Annotated[
+        Path | None, own_flag("FILE", "A TOML file of settings, which flags override.")
+    ] = None
+    preset: Annotated[
+        str | None,
+        own_flag("NAME", "The tuned settings to start from, or none. By default, the env's."),
+    ] = None
+    encoder: Annotated[
+        str | None, own_flag("MODULE:NAME", "Your function from the env's spec to an nn.Module.")
+    ] = None
+    goal_reward: Annotated[
+        str | None,
+        own_flag("MODULE:NAME", "For --her: a function of (achieved, desired) goals to rewards."),
+    ] = None
 
 
 def read_request(
@@ -200,7 +227,10 @@ def read_request(
     config_type = find_algorithm(algo).config
     for flag in _flags_in(flags):
         refuse_network_setting(find_algorithm(algo), _name_of(flag))
-    parsed = parse(with_settings(own_flags, config_type), flags, f"{command} {algo} ENV")
+    schema, prog = with_settings(own_flags, config_type), f"{command} {algo} ENV"
+    if {"-h", "--help"} & set(flags):
+        show_help_by_topic(schema, prog)
+    parsed = parse(schema, flags, prog)
     settings = given_settings(parsed, config_type, flags)
     if env is None and "dataset" not in settings | file.settings:
         raise UsageError(f"name an environment before the flags: {command} {algo} CartPole-v1")

@@ -4,13 +4,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from tyro.conf import FlagCreatePairsOff, Positional, arg
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from fastrl.cli.flags import (
     EnvOptions,
     JobFlags,
     given_settings,
     named_functions,
+    own_flag,
     parse,
     read_request,
     requested_job,
@@ -20,21 +21,27 @@ from fastrl.cli.garbage import long_imports
 from fastrl.config.base import CHANGEABLE
 from fastrl.config.on_policy import PPOConfig
 from fastrl.config.registry import ALGORITHMS
+from fastrl.config.settings import settings_of
 from fastrl.errors import UsageError
 
-_SCHEDULES = "lr_schedule", "critic_lr_schedule", "clip_schedule"
+_SCHEDULES = [name for name, each in settings_of(PPOConfig).items() if each.rule.takes_function]
 # The user's own code, and options that TOML cannot hold, have to be given again.
 _GIVEN_AGAIN = (*CHANGEABLE, "eval_env", "eval_env_option", "critic_encoder", *_SCHEDULES)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _RunFlags(JobFlags):
-    out: Path | None = None
-    """The run folder; by default a new one under runs/."""
-    resume: FlagCreatePairsOff[bool] = False
-    """Continue the run in --out if there is one, so that one line serves a requeued job."""
-    seeds: Annotated[tuple[str, ...], arg(metavar="INT [INT ...]")] = ()
-    """Train these side by side, each in a folder of its own in --out, and summarise them."""
+    out: Annotated[
+        Path | None, own_flag("DIR", "The run folder; by default a new one under runs/.")
+    ] = None
+    resume: Annotated[
+        FlagCreatePairsOff[bool],
+        own_flag(None, "Continue the run in --out if there is one, as a requeued job needs."),
+    ] = False
+    seeds: Annotated[
+        tuple[str, ...],
+        own_flag("INT [INT ...]", "Train these seeds side by side in --out, and summarise them."),
+    ] = ()
 
 
 def train(arguments: list[str]) -> None:
@@ -84,8 +91,7 @@ def _overview() -> str:
         "ENV is an EnvPool id, else a Gymnasium id; or gym:ID, gym:module:ID, py:module:factory,\n"
         "or vec:ID for an id's own batched env.\n"
         "With --dataset it is only for evaluation, and may be left out.\n"
-        "\nThe most used flags are --steps, --seed, --seeds, --out, --config and --preset.\n"
-        "`fastrl train ALGO --help` lists them all."
+        "\n`fastrl train ALGO --help` lists the flags by topic, the most used first."
     )
 
 

@@ -109,10 +109,8 @@ def _trial_line(trial: "Trial") -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class _AutotuneFlags(JobFlags):
-    out: Path = Path("autotune.toml")
-    """The config file to write."""
-    seconds: float = 3.0
-    """How long each trial is timed for."""
+    out: Annotated[Path, arg(help="The config file to write.")] = Path("autotune.toml")
+    seconds: Annotated[float, arg(help="How long each trial is timed for.")] = 3.0
 
 
 def autotune(arguments: list[str]) -> None:

@@ -15,7 +15,8 @@ class AgentSettings:
 
     agent_index: bool = setting(False, "With several agents, show the policy which one it plays.")
     self_play: Literal["auto", "on", "off"] = setting(
-        "auto", "Whether agents are opponents. auto tries the env, to see if it is zero-sum."
+        "auto",
+        "Whether the agents are opponents. auto plays the env briefly, to see if it is zero-sum.",
     )
     opponents: int = setting(
         8, "In self-play, how many earlier policies are kept to play against.", low=0, high=1000

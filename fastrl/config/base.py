@@ -45,16 +45,16 @@ CHANGEABLE = (
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     steps: int = setting(
-        1_000_000, "Transitions to train on, over all envs.", low=1, high=MAX_STEPS
+        1_000_000, "Env steps to train for, summed over all envs.", low=1, high=MAX_STEPS
     )
     seed: int = setting(
         0, "The seed from which every random stream of the run derives.", low=0, high=MAX_SEED
     )
 
     num_envs: int = setting(
-        8, "Copies of the environment, or rows of a batched one.", low=1, high=MAX_ENVS
+        8, "Copies of the env that step together; in a batched env, its size.", low=1, high=MAX_ENVS
     )
-    env_option: dict[str, Any] = setting({}, "Passed to the environment when it is made.")
+    env_option: dict[str, Any] = setting({}, "Keyword arguments for making the env.")
     max_episode_steps: int | None = setting(
         None, "Time limit of an episode; none keeps the env's own.", low=1, high=2**31 - 1
     )
@@ -86,13 +86,16 @@ class RunConfig:
 
     hidden: tuple[int, ...] = setting((64, 64), "Hidden layer widths.", low=1, high=MAX_WIDTH)
     activation: Activation = setting("tanh", "The activation function of the hidden layers.")
-    norm: Norm = setting("none", "The normalisation before each hidden layer's activation.")
-    residual: bool = setting(False, "A hidden layer as wide as the one before it adds to that.")
+    norm: Norm = setting("none", "A normalisation layer before each hidden activation.")
+    residual: bool = setting(False, "Add skip connections around hidden layers of equal width.")
     actor_keys: tuple[str, ...] | None = setting(
         None, "The keys of the observation that the policy reads; none means all."
     )
     one_hot: int | None = setting(
-        None, "Read arrays of integers as codes below this, each one-hot.", low=2, high=MAX_CODES
+        None,
+        "One-hot encode integer observations, which have this many values.",
+        low=2,
+        high=MAX_CODES,
     )
     normalize_obs: bool = setting(False, "Standardise vectors and pixels by running statistics.")
     normalizer_eps: float = setting(
@@ -100,10 +103,10 @@ class RunConfig:
     )
 
     init_from: str | None = setting(None, "Start from the weights of this run or checkpoint.")
-    init_optimizer: bool = setting(False, "Take init_from's optimizer state too.")
+    init_optimizer: bool = setting(False, "With init_from, load the optimizer's state too.")
 
     gamma: float = setting(0.99, "Discount factor.", low=0, high=1)
-    optimizer: OptimizerKind = setting("adam", "The rule that applies gradients.")
+    optimizer: OptimizerKind = setting("adam", "The optimizer.")
     lr: float = setting(3e-4, "Learning rate.", low=0)
     lr_schedule: LearningRateSchedule = schedule_setting(
         "constant",
@@ -130,21 +133,24 @@ class RunConfig:
         "auto", "How updates run: auto is native (jit on a GPU), or off if that fails."
     )
     collect: Literal["sync", "async"] = setting(
-        "sync", "async steps whichever envs are ready, while the learner updates."
+        "sync",
+        "sync alternates collecting and learning; async steps the envs while the learner updates.",
     )
 
-    target_return: float | None = setting(None, "Stop once an evaluation averages this.")
+    target_return: float | None = setting(
+        None, "Stop once an evaluation's mean return reaches this."
+    )
     time_limit: float | None = setting(
-        None, "Stop after this many seconds; each resume has as many again.", above=0, high=1e9
+        None, "Stop after this many seconds. Resuming restarts the clock.", above=0, high=1e9
     )
     eval_every: int | None = setting(
         None, "Steps between evaluations, by default a tenth of the run; 0 turns them off.", low=0
     )
     eval_env: str | None = setting(
-        None, "Evaluate on this env, which gets only eval_env_option; by default on the run's."
+        None, "Evaluate on this env instead of the training env. It gets no env_option."
     )
     eval_env_option: dict[str, Any] = setting(
-        {}, "Passed to the evaluation's env, over the env_option if that is the run's."
+        {}, "Keyword arguments for the evaluation env. Without eval_env, they override env_option."
     )
     eval_episodes: int = setting(20, "Episodes in each evaluation.", low=1, high=MAX_EPISODES)
     checkpoint_every: int | None = setting(
@@ -289,7 +295,7 @@ class CriticSettings:
     """A mixin for algorithms whose critic may have a network and an optimizer of its own."""
 
     critic_hidden: tuple[int, ...] | None = setting(
-        None, "The critic's own hidden layer widths.", low=1, high=MAX_WIDTH
+        None, "The critic's hidden layer widths, if they differ from hidden.", low=1, high=MAX_WIDTH
     )
     critic_keys: tuple[str, ...] | None = setting(
         None, "The keys of the observation that the critic reads; none means all."
@@ -297,13 +303,21 @@ class CriticSettings:
     critic_encoder: str | None = setting(
         None, "module:name of the critic's own function from the env's spec to an nn.Module."
     )
-    critic_optimizer: OptimizerKind | None = setting(None, "The critic's own optimizer.")
-    critic_lr: float | None = setting(None, "The critic's own lr.", low=0)
-    critic_lr_schedule: LearningRateSchedule | None = schedule_setting(
-        None, "The critic's own lr_schedule."
+    critic_optimizer: OptimizerKind | None = setting(
+        None, "The critic's optimizer, if it differs from the actor's."
     )
-    critic_weight_decay: float | None = setting(None, "The critic's own weight_decay.", low=0)
-    critic_max_grad_norm: float | None = setting(None, "The critic's own max_grad_norm.", above=0)
+    critic_lr: float | None = setting(
+        None, "The critic's learning rate, if it differs from lr.", low=0
+    )
+    critic_lr_schedule: LearningRateSchedule | None = schedule_setting(
+        None, "The critic's schedule, if it differs from lr_schedule."
+    )
+    critic_weight_decay: float | None = setting(
+        None, "The critic's weight decay, if it differs from weight_decay.", low=0
+    )
+    critic_max_grad_norm: float | None = setting(
+        None, "The critic's gradient clipping, if it differs from max_grad_norm.", above=0
+    )
 
     def with_critics(self, main: OptimizerConfig) -> list[OptimizerConfig]:
         """The main optimizer, then the critic's if any of its settings is given."""

@@ -17,8 +17,12 @@ _MAX_POOLED_QUANTILES = 512  # The loss compares each with each.
 
 @dataclass(frozen=True, kw_only=True)
 class ContinuousConfig(CriticSettings, OffPolicyConfig):
-    critics: int = setting(2, "Q-networks, of which targets take the lowest.", low=1, high=16)
-    critic_tau: float | None = setting(None, "The critic's own tau.", above=0, high=1)
+    critics: int = setting(
+        2, "How many Q-networks there are. TD targets take their minimum.", low=1, high=16
+    )
+    critic_tau: float | None = setting(
+        None, "The target critic's Polyak rate, if it differs from tau.", above=0, high=1
+    )
     gaussian_noise: float = setting(
         0.0, "Standard deviation of noise on actions in -1 to 1.", low=0
     )
@@ -59,7 +63,9 @@ class DDPGConfig(TD3Config):
 
 @dataclass(frozen=True, kw_only=True)
 class MaxEntropyConfig(ContinuousConfig):
-    temperature: float = setting(1.0, "Weight of the entropy, at first if it is learned.", above=0)
+    temperature: float = setting(
+        1.0, "Weight of the entropy bonus; its initial value if it is learned.", above=0
+    )
     learn_temperature: bool = setting(True, "Move the temperature to meet target_entropy.")
     target_entropy: float | None = setting(
         None, "The entropy to aim at; by default minus the number of action dimensions."
@@ -77,7 +83,9 @@ class SACConfig(ReplayMemorySettings, MaxEntropyConfig):
         None, "Each critic gives this many quantiles of the return, as in TQC.", low=2, high=256
     )
     drop_quantiles: int = setting(
-        _USUAL_DROP, "For each critic, the target leaves out this many of the highest.", low=0
+        _USUAL_DROP,
+        "With quantiles, the TD target drops this many of the highest for each critic.",
+        low=0,
     )
 
     def __post_init__(self) -> None:
@@ -116,7 +124,7 @@ class XQCConfig(MaxEntropyConfig):
 
     atoms: int = setting(
         101,
-        "Returns that a critic gives probabilities, from min_return to max_return, or -5 to 5.",
+        "Atoms of each critic's distribution of returns, from min_return (-5) to max_return (5).",
         low=2,
         high=MAX_ATOMS,
     )

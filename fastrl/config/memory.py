@@ -42,8 +42,10 @@ class Sequencing:
 class MemorySettings:
     """A mixin for algorithms that can learn from sequences."""
 
-    memory: MemoryKind = setting("none", "A recurrent cell in each network.")
-    memory_size: int = setting(_USUAL_SIZE, "The width of that cell.", low=1, high=MAX_MEMORY_SIZE)
+    memory: MemoryKind = setting("none", "Give each network a recurrent cell.")
+    memory_size: int = setting(
+        _USUAL_SIZE, "The width of the recurrent cell.", low=1, high=MAX_MEMORY_SIZE
+    )
     sequence_length: int | None = setting(
         None,
         "With memory, the steps in a row that are learned from; by default 32, or as much less "
@@ -87,7 +89,8 @@ class ReplayMemorySettings(MemorySettings):
     )
     burn_in: int | None = setting(
         None,
-        "Steps before those, which only renew the stored state; by default a quarter as many.",
+        "Steps before each sequence that only warm up the recurrent state; by default a quarter "
+        "of sequence_length.",
         low=0,
         high=MAX_SEQUENCE_LENGTH,
     )

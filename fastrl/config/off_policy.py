@@ -52,18 +52,26 @@ class OffPolicyConfig(AgentSettings, EpsilonSettings, ReplayWorkerSettings, RunC
     """For algorithms that learn from a replay buffer."""
 
     dataset: str | None = setting(None, DATASET_HELP)
-    prefill: str | None = setting(None, "Put this dataset in the replay before the first step.")
+    prefill: str | None = setting(
+        None, "Load this dataset into the replay buffer before the first step."
+    )
 
     batch_size: int = setting(256, "Transitions in one gradient step.", low=1, high=2**20)
     learning_starts: int = setting(1000, "Steps before the first update.", low=0, high=MAX_STEPS)
-    train_every: int = setting(1, "Transitions between bursts of updates.", low=1, high=MAX_STEPS)
-    gradient_steps: int = setting(
-        1, "Gradient steps for every train_every steps.", low=1, high=10**6
+    train_every: int = setting(
+        1, "Env steps between bursts of gradient steps.", low=1, high=MAX_STEPS
     )
-    tau: float = setting(0.005, "How far a target moves to its network; 1 copies.", above=0, high=1)
+    gradient_steps: int = setting(
+        1, "Gradient steps for every train_every env steps.", low=1, high=10**6
+    )
+    tau: float = setting(0.005, "Polyak rate of the target networks; 1 copies.", above=0, high=1)
     critic_loss: CriticLoss = setting("squared", "The loss of the TD error.")
-    min_return: float | None = setting(None, "Clip TD targets from below; the lowest atom.")
-    max_return: float | None = setting(None, "Clip TD targets from above; the highest atom.")
+    min_return: float | None = setting(
+        None, "Clip TD targets from below. With atoms, the lowest atom."
+    )
+    max_return: float | None = setting(
+        None, "Clip TD targets from above. With atoms, the highest atom."
+    )
     reward_clip: float | None = setting(None, "Clip rewards to plus or minus this.", above=0)
     reward_scale: float = setting(1.0, "Multiply rewards by this, after clipping.", above=0)
     normalize_reward: bool = setting(
@@ -73,7 +81,9 @@ class OffPolicyConfig(AgentSettings, EpsilonSettings, ReplayWorkerSettings, RunC
     )
 
     buffer_size: int = setting(1_000_000, "Transitions kept for replay.", low=1, high=2**31 - 1)
-    n_step: int = setting(1, "Rewards summed before bootstrapping.", low=1, high=1000)
+    n_step: int = setting(
+        1, "Rewards summed before bootstrapping, for n-step returns.", low=1, high=1000
+    )
     replay: Literal["uniform", "prioritized"] = setting("uniform", "How transitions are drawn.")
     priority_alpha: float = setting(0.6, "The exponent of priorities; 0 is uniform.", low=0, high=1)
     priority_beta: float = setting(0.4, "Importance-sampling exponent; rises to 1.", low=0, high=1)
@@ -91,7 +101,10 @@ class OffPolicyConfig(AgentSettings, EpsilonSettings, ReplayWorkerSettings, RunC
     )
     epsilon_probability: float = episode_chance("random actions")
     parameter_noise: float = setting(
-        0.0, "Perturb the weights so that actions move this far.", low=0, high=1
+        0.0,
+        "Explore with noise on the weights, scaled so that actions move this far.",
+        low=0,
+        high=1,
     )
     parameter_noise_probability: float = episode_chance("perturbed weights")
 
@@ -208,14 +221,17 @@ class DQNConfig(QHeadSettings, ReplayMemorySettings, OffPolicyConfig):
     """Deep Q-learning, or with atoms and noisy layers, Rainbow."""
 
     target: Literal["max", "double", "sarsa"] = setting(
-        "double", "Which next action is valued: the target's best, the network's, or the one taken."
+        "double",
+        "The next action in the TD target: the target network's best (max), the online network's "
+        "best (double), or the one taken (sarsa).",
     )
     target_every: int | None = setting(
         1000, "Steps between target updates; none updates it after every gradient step.", low=1
     )
     atoms: int | None = setting(
         None,
-        "Learn probabilities of this many returns, from min_return to max_return, or -10 to 10.",
+        "Learn a distribution of returns (C51) on this many atoms, from min_return (-10) to "
+        "max_return (10).",
         low=2,
         high=MAX_ATOMS,
     )

@@ -100,10 +100,14 @@ class PPOConfig(RecurrentOnPolicyConfig):
     epochs: int = setting(10, "Passes over each rollout.", low=1, high=10_000)
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
     clip_schedule: Schedule = schedule_setting(
-        "constant", "How clip changes: linear and cosine end at 0. Or a function, as for lr."
+        "constant",
+        "How clip changes: linear and cosine end at 0. It takes a function too, as lr_schedule "
+        "does.",
     )
     value_clip: float | None = setting(None, "How far a value may move in one update.", above=0)
-    target_kl: float | None = setting(None, "End an update after an epoch above this KL.", above=0)
+    target_kl: float | None = setting(
+        None, "Skip an update's remaining epochs once the KL exceeds this.", above=0
+    )
     desired_kl: float = setting(0.01, "The KL that the adaptive lr_schedule aims at.", above=0)
     central_critic: bool = setting(
         True, "With several agents, the critic also reads the env's state, or all observations."
@@ -155,7 +159,9 @@ class A3CConfig(A2CConfig):
 class PQNConfig(QHeadSettings, EpsilonSettings, MemorySettings, LambdaReturnConfig):
     """Q-learning on rollouts, with no replay and no target network."""
 
-    q_lambda: float = setting(0.95, "How far targets look ahead: 0 is one step.", low=0, high=1)
+    q_lambda: float = setting(
+        0.95, "The lambda of Q(lambda) targets; 0 gives one-step targets.", low=0, high=1
+    )
     minibatch_size: int = setting(128, "The most samples in one gradient step.", low=1)
     epochs: int = setting(4, "Passes over each rollout.", low=1, high=10_000)
 

@@ -20,9 +20,13 @@ class Support(NamedTuple):
 class EpsilonSettings:
     """A mixin for algorithms that take some actions at random."""
 
-    epsilon_start: float = setting(0.0, "Chance of a random action at first.", low=0, high=1)
-    epsilon_end: float = setting(0.0, "Chance of a random action in the end.", low=0, high=1)
-    epsilon_fraction: float = setting(0.1, "Share of the run that epsilon moves in.", low=0, high=1)
+    epsilon_start: float = setting(0.0, "Chance of a random action at the start.", low=0, high=1)
+    epsilon_end: float = setting(
+        0.0, "Chance of a random action once epsilon has decayed.", low=0, high=1
+    )
+    epsilon_fraction: float = setting(
+        0.1, "Share of the run over which epsilon decays.", low=0, high=1
+    )
 
     def _epsilon_after(self, env_steps: float, steps: int) -> float:
         moved = min(env_steps / max(self.epsilon_fraction * steps, 1), 1)
@@ -33,7 +37,9 @@ class EpsilonSettings:
 class QHeadSettings:
     """A mixin for algorithms whose policy gives each discrete action a value."""
 
-    dueling: bool = setting(False, "Learn a state's value apart from its actions' advantages.")
+    dueling: bool = setting(
+        False, "Use a dueling head: a state value plus each action's advantage."
+    )
     candidates: str | None = setting(
         None, "The observation key that holds each action's features, [actions, features]."
     )

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,9 @@ import pytest
 
 import fastrl
 from fastrl.cli import main
+from fastrl.config.registry import ALGORITHMS
+from fastrl.config.settings import settings_of
+from fastrl.config.topics import MOST_USED, OTHER, TOPICS, by_topic
 
 FASTRL = [sys.executable, "-P", "-m", "fastrl"]
 QUICK = ["--compile", "off", "--eval-every", "0", "--eval-episodes", "2"]
@@ -145,3 +149,25 @@ def test_a_terminal_gets_a_live_bar_and_ctrl_c_saves(tmp_path):
     assert (process.returncode, error) == (130, b"fastrl: interrupted\n")
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
     assert fastrl.load_policy(tmp_path).act([0, 0, 0, 0]) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    "algo",
+    [name for name, each in ALGORITHMS.items() if each.config.__module__.startswith("fastrl.")],
+)
+def test_help_lists_every_flag_once_under_a_topic(cli, algo):
+    shown = cli("train", algo, "--help")
+    flags = re.findall(r"^. --([\w-]+)", shown, re.MULTILINE)
+    own = {"seeds", "out", "config", "preset", "resume", "encoder", "goal_reward"}
+    expected = {*settings_of(ALGORITHMS[algo].config), *own}
+    assert sorted(flag.replace("-", "_") for flag in flags) == sorted(expected)
+    assert [flag.replace("-", "_") for flag in flags[:12]] == TOPICS[MOST_USED].split()
+    assert f"{OTHER} options" not in shown
+
+
+def test_help_lists_a_users_own_settings_last():
+    assert by_topic(["bonus", "memory", "lr"]) == {
+        MOST_USED: ["lr"],
+        "Memory": ["memory"],
+        OTHER: ["bonus"],
+    }
