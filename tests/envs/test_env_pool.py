@@ -1,6 +1,7 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import envpool
 import numpy as np
@@ -277,3 +278,18 @@ def test_colour_atari_frames_are_stacked_whole():
     assert stack.shape == (4, 3, 84, 84)
     assert_array_equal(stack[0], stack[3])
     assert (stack[0, 0] != stack[0, 2]).any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "players", "message"),
+    [([-1, 2], 1, "gives 2 rewards a step"), ([-1], 3, "which has 3 players")],
+)
+def test_more_than_one_reward_a_step_is_refused(monkeypatch, shape, players, message):
+    """As in EnvPool 1.2.9's deep-sea-treasure-v0 and MPE2/SimpleSpread-v3."""
+    spec = SimpleNamespace(
+        state_array_spec={"reward": SimpleNamespace(shape=shape)},
+        config=SimpleNamespace(max_num_players=players),
+    )
+    monkeypatch.setattr(envpool, "make_spec", lambda _: spec)
+    with pytest.raises(UsageError, match=message):
+        make_envs("CartPole-v1", num_envs=2, seed=0)

@@ -54,10 +54,11 @@ def pool_settings(
 ) -> dict[str, Any]:
     """The keywords for `envpool.make` that shape each environment."""
     try:
-        defaults = envpool.make_spec(env_id).config._asdict()
+        spec = envpool.make_spec(env_id)
     except ImportError as error:
         raise UsageError(f"{env_id} cannot run on this machine: {error}") from error
-    _check_options(options, defaults | RENDER_OPTIONS)
+    _check_rewards(env_id, spec)
+    _check_options(options, spec.config._asdict() | RENDER_OPTIONS)
 
     settings = dict(options)
     if max_episode_steps is not None:
@@ -86,6 +87,20 @@ def open_pool(
         return envpool.make_gymnasium(env_id, seed=list(seeds), **sizes, **settings)
     except Exception as error:
         raise UsageError(f"EnvPool cannot make {env_id} with {settings}: {error}") from error
+
+
+def _check_rewards(env_id: str, spec: Any) -> None:
+    """Versions after 1.2.5 have envs that would otherwise be read as giving one reward a step."""
+    if objectives := spec.state_array_spec["reward"].shape[1:]:
+        raise UsageError(
+            f"{env_id} gives {objectives[0]} rewards a step, and fastrl learns from one; "
+            "make the env in Gymnasium, with a wrapper that combines them"
+        )
+    if (players := spec.config.max_num_players) > 1 and not has_players(env_id):
+        raise UsageError(
+            f"fastrl cannot step EnvPool's {env_id}, which has {players} players; "
+            "give it a function that makes the env in PettingZoo"
+        )
 
 
 def _check_options(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
