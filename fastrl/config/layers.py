@@ -161,6 +161,8 @@ class Layers:
         if self.given & IN_REWARD_UNITS:
             table.pop("normalize_reward", None)
         table |= self._implied(table)
+        if "learn_inner_lr" in table and self._value_of("inner_steps") in (0, "0"):
+            del table["learn_inner_lr"]  # It would have nothing to learn from.
         steps = self._value_of("steps")
         if "learning_starts" in table and steps is not None:
             declared = settings_of(find_algorithm(self.algo).config)

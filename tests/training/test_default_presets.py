@@ -166,6 +166,12 @@ def test_a_preset_gives_way_to_a_short_run_and_is_named_in_a_clash():
         layer_config("dqn", "", keywords={"num_envs": 64, "buffer_size": 100})
 
 
+@pytest.mark.parametrize(("inner_steps", "learned"), [(0, False), ("0", False), (2, True)])
+def test_a_preset_learns_no_inner_rate_without_inner_steps(inner_steps, learned):
+    config = layer_config("maml", "HalfCheetahVelocity-v0", keywords={"inner_steps": inner_steps})
+    assert config.learn_inner_lr == learned
+
+
 def test_a_sweep_over_the_rewards_scale_keeps_their_units(tmp_path):
     (file := tmp_path / "s.toml").write_text('algo = "dqn"\n[space]\nreward_scale = [0.1, 1.0]')
     job, _ = read_sweep(file, tmp_path / "out", Counter, None, None, {})
