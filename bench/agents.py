@@ -10,14 +10,13 @@ from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
-from measure import alternate, microseconds_per_call, print_conditions, print_table
+from measure import FIRST_SEED, alternate, microseconds_per_call, print_conditions, print_table
 from minimax import Minimax, match, random_player
 from mpe2 import simple_spread_v4
 
 import fastrl
 from fastrl.runs.machine import usable_cores
 
-FIRST_SEED = 100
 SPREAD = "py:mpe2.simple_spread_v4:parallel_env"
 CONTINUOUS = {"continuous_actions": True}
 GAMES = {  # With the depths of their minimax opponents.

@@ -17,12 +17,10 @@ from typing import Any, NamedTuple, Self
 
 import release
 import trainers
-from measure import Figure, alternate
+from measure import LEAST_SECONDS, Figure, alternate, steps_per_second
 from trainers import Result, Workload
 
 from fastrl.runs.machine import GOMP_SPINCOUNT
-
-LEAST_SECONDS = 5.0  # Of one timing. A trainer that ends sooner is run again.
 
 
 @dataclass(frozen=True)
@@ -97,10 +95,11 @@ class Player:
         self.first, self.peak_mb = self._train()
 
     def rate(self, least_seconds: float) -> float:
-        results = [self._train()[0]]
-        while sum(result.seconds for result in results) < least_seconds:
-            results.append(self._train()[0])
-        return sum(result.steps for result in results) / sum(result.seconds for result in results)
+        def train() -> tuple[int, float]:
+            result = self._train()[0]
+            return result.steps, result.seconds
+
+        return steps_per_second(train, least_seconds)
 
     def close(self) -> None:
         if self._process.returncode is None:

@@ -71,7 +71,7 @@ def main() -> None:
     tiny = parser.parse_args().tiny
     rounds = 1 if tiny else 3
     small = {"compile": "off", "num_envs": 2, "horizon": 8, "epochs": 1, "steps": 32}
-    uneven = {"num_envs": 8, "horizon": 64, "epochs": 4, "steps": 2000}
+    uneven = {"num_envs": 8, "horizon": 64, "epochs": 4, "steps": 16_384}  # Over 5 s.
 
     print_conditions("torch", "envpool", "gymnasium")
     print_table(

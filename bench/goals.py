@@ -1,4 +1,4 @@
-"""What `learning.py` trains, and what each row should reach."""
+"""What `learning.py` trains. It marks a row whose median is below its goal."""
 
 from typing import Any, NamedTuple
 
@@ -23,31 +23,38 @@ class Row(NamedTuple):
     def form(self) -> str:
         if self.env.startswith("MiniGrid"):
             return ".2f"
-        return ".1f" if self.env in ("Pong-v5", "Breakout-v5") else ",.0f"
+        return ".1f" if self.env == "Pong-v5" else ",.0f"
 
 
 ASYNC = (("collect", "async"),)
 BF16 = (("precision", "bf16"),)
+RAINBOW = ("atoms", 21), ("noisy", True)
 
 PRESETS = [
     *(Row(algo, "CartPole-v1", 475, "500") for algo in ("ppo", "a2c", "dqn")),
+    Row("pqn", "CartPole-v1", 475, "CleanRL 495"),
+    Row("dqn", "CartPole-v1", 475, settings=RAINBOW),
     Row("ppo", "Acrobot-v1", -90, "-74"),
     Row("dqn", "Acrobot-v1", -90, "-77"),
+    Row("pqn", "Acrobot-v1", -90, "CleanRL -96"),
+    Row("dqn", "Acrobot-v1", -90, settings=RAINBOW),
     Row("ppo", "Pendulum-v1", -200, "-172"),
     *(Row(algo, "Pendulum-v1", -200, "-152 to -157") for algo in ("ddpg", "td3", "sac")),
+    Row("sac", "Pendulum-v1", -200, settings=(("quantiles", 25),)),
+    Row("xqc", "Pendulum-v1", -200),
     Row("ppo", "LunarLander-v3", 240, "242 (v2)"),
     Row("dqn", "LunarLander-v3", 200, "154 at 100k (v2)"),
     *(Row(algo, "FetchReach-v4", 0.95) for algo in ("ddpg", "sac")),
-    Row("ppo", "HalfCheetah-v5", 5000, "5,800 (v3); CleanRL 1,443 at 1M (v4)", seeds=3),
-    Row("td3", "HalfCheetah-v5", 9500, "CleanRL 9,583 (v4)", seeds=1),
-    Row("sac", "HalfCheetah-v5", 9500, "CleanRL 9,635 (v4)", 1, (("preset", "mujoco.gym"),)),
-    Row("ppo", "Hopper-v5", 2400, "2,410 at 1M (v3)", seeds=3),
-    Row("ppo", "Walker2d-v5", 3000, "3,479 at 1M (v3)", seeds=3),
+    Row("ppo", "HalfCheetah-v5", 5000, "5,800 (v3); CleanRL 1,443 at 1M (v4)"),
+    Row("td3", "HalfCheetah-v5", 9500, "CleanRL 9,583 (v4)", seeds=3),
+    Row("sac", "HalfCheetah-v5", 9500, "CleanRL 9,635 (v4)", seeds=3),
+    Row("ppo", "Hopper-v5", 2400, "2,410 at 1M (v3)"),
+    Row("ppo", "Walker2d-v5", 3000, "3,479 at 1M (v3)"),
     Row("ppo", "Pong-v5", 18, "rl_games 20 at about 1.5M", seeds=1),
 ]
 # Envs that have no preset of their own.
 FAMILIES = [
-    Row(algo, env, seeds=1, settings=(("steps", *steps),) if steps else ())
+    Row(algo, env, seeds=3, settings=(("steps", *steps),) if steps else ())
     for algo, env, *steps in [
         *((algo, "MountainCar-v0") for algo in ("ppo", "dqn")),
         *((algo, "MountainCarContinuous-v0") for algo in ("ddpg", "td3", "sac")),
@@ -56,7 +63,6 @@ FAMILIES = [
         ("ppo", "InvertedDoublePendulum-v5", 300_000),
         ("ppo", "CheetahRun-v1"),
         *((algo, "CartpoleSwingup-v1", 100_000) for algo in ("td3", "sac")),
-        ("ppo", "Breakout-v5", 400_000),
         *((algo, "MiniGrid-DoorKey-5x5-v0") for algo in ("ppo", "dqn")),
         *((algo, "FetchPush-v4", 200_000) for algo in ("ddpg", "td3", "sac")),
     ]

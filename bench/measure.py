@@ -9,6 +9,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+FIRST_SEED = 100  # Presets are tuned on lower seeds, and figures come from these alone.
+LEAST_SECONDS = 5.0  # Of one timing. What ends sooner is run again.
+
+
+def held_out_seeds(count: int) -> range:
+    return range(FIRST_SEED, FIRST_SEED + count)
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -29,6 +36,15 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
     """Measures each contender once per round, so that a drifting machine treats all alike."""
     results = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
     return {name: Figure([result[name] for result in results]) for name in contenders}
+
+
+def steps_per_second(train: Callable[[], tuple[int, float]], least_seconds: float) -> float:
+    """Calls `train`, which gives its steps and its seconds, until those add up to enough."""
+    steps, seconds = train()
+    while seconds < least_seconds:
+        more = train()
+        steps, seconds = steps + more[0], seconds + more[1]
+    return steps / seconds
 
 
 def microseconds_per_call(call: Callable[[], object], seconds: float) -> float:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from arena import Contender, compete, tiny_settings
-from measure import Figure, print_conditions, print_table
-from whole_process import FASTRL, FIRST_SEED, Race, launch
+from measure import FIRST_SEED, Figure, print_conditions, print_table
+from whole_process import FASTRL, Race, launch
 
 import fastrl
 from fastrl.config.layers import Layers

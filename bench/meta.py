@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from measure import print_conditions, print_table
+from measure import held_out_seeds, print_conditions, print_table
 from seeded import command_line, parsed
 
 import fastrl
@@ -45,7 +45,7 @@ def main() -> None:
             table_row(family, seed, arguments.out, settings)
             for family in FAMILIES
             if re.search(arguments.pattern, family)
-            for seed in range(arguments.seeds)
+            for seed in held_out_seeds(arguments.seeds)
         )
         returns = (f"{name}, {when}" for name in TRAININGS for when in ("before", "after"))
         print_table(["Family", "Seed", "Steps", *returns], rows)

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from measure import print_conditions, print_table
+from measure import held_out_seeds, print_conditions, print_table
 from seeded import command_line, parsed
 
 import fastrl
@@ -17,13 +17,12 @@ class Row(NamedTuple):
     algo: str
     env: str
     source: str  # BC plays its last policy. The others get all its training steps.
-    goal: str = ""
 
 
 ROWS = [
-    Row("bc", "CartPole-v1", "ppo", "90% of its source"),
-    Row("cql", "CartPole-v1", "dqn", "400"),
-    Row("td3bc", "Pendulum-v1", "td3", "-250"),
+    Row("bc", "CartPole-v1", "ppo"),
+    Row("cql", "CartPole-v1", "dqn"),
+    Row("td3bc", "Pendulum-v1", "td3"),
 ]
 
 
@@ -33,7 +32,7 @@ def table_row(row: Row, seeds: int, folder: Path, **settings: Any) -> list[str]:
         return fastrl.train(algo, row.env, seed=seed, out=out, resume=True, **data, **settings)
 
     sources, runs = [], []
-    for seed in range(seeds):
+    for seed in held_out_seeds(seeds):
         if row.algo == "bc":
             sources.append(source := train(row.source, seed))
             runs.append(train("bc", seed, expert=source, expert_episodes=CLONED_EPISODES))
@@ -43,11 +42,11 @@ def table_row(row: Row, seeds: int, folder: Path, **settings: Any) -> list[str]:
     theirs, ours = ([run.summary["eval_return"] for run in each] for each in (sources, runs))
     return [
         f"{row.algo} {row.env}",
-        f"{row.source}, {statistics.median(theirs):,.0f}",
         f"{runs[0].steps:,}",
-        row.goal,
+        row.source,
+        f"{statistics.median(theirs):,.0f}",
         f"{statistics.median(ours):,.0f}",
-        ", ".join(f"{score:,.0f}" for score in ours),
+        f"{min(ours):,.0f}",
     ]
 
 
@@ -62,7 +61,8 @@ def main() -> None:
             for row in ROWS
             if re.search(arguments.pattern, row.algo)
         )
-        print_table(["Preset", "Source, its return", "Steps", "Goal", "Median", "Each seed"], rows)
+        header = ["Preset", "Updates", "Data from", "That run's median", "Median", "Worst seed"]
+        print_table(header, rows)
 
 
 if __name__ == "__main__":

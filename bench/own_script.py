@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from measure import alternate, print_conditions, print_table
+from measure import FIRST_SEED, alternate, print_conditions, print_table
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "one_file_ppo.py"
-FIRST_SEED = 100
 
 
 def main() -> None:

@@ -15,8 +15,8 @@ import time
 from typing import Any, NamedTuple
 
 import release
-from measure import print_conditions, print_table
-from whole_process import EPISODES, FIRST_SEED
+from measure import FIRST_SEED, print_conditions, print_table
+from whole_process import EPISODES
 
 TINY = {"steps": 16, "compile": "off", "eval_episodes": 1, "max_episode_steps": 5}
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import psutil
-from measure import alternate, print_conditions, print_table
+from measure import LEAST_SECONDS, alternate, print_conditions, print_table, steps_per_second
 
 import fastrl
 
@@ -19,15 +19,18 @@ def train(algo: str, **settings: Any) -> fastrl.Run:
         return fastrl.train(algo, "CartPole-v1", out=out, preset="none", **settings)
 
 
-def throughput_row(num_envs: int, rollout: int, rounds: int, settings: dict[str, Any]) -> list[str]:
+def throughput_row(num_envs: int, rollout: int, tiny: bool, settings: dict[str, Any]) -> list[str]:
     """Every width learns from rollouts of one size, so only collecting differs."""
     quiet = {"eval_every": 0, "eval_episodes": 1, "checkpoint_every": 0, "log_every": 10**9}
     shape = {"num_envs": num_envs, "horizon": rollout // num_envs}
 
-    def rate(mode: str) -> float:
-        return train("ppo", collect=mode, **quiet, **shape, **settings).summary["steps_per_second"]
+    def timed(mode: str) -> tuple[int, float]:
+        summary = train("ppo", collect=mode, **quiet, **shape, **settings).summary
+        return summary["env_steps"], summary["train_seconds"]
 
-    rates = alternate({mode: partial(rate, mode) for mode in MODES}, rounds)
+    rounds, seconds = (1, 0) if tiny else (3, LEAST_SECONDS)
+    timings = {mode: partial(steps_per_second, partial(timed, mode), seconds) for mode in MODES}
+    rates = alternate(timings, rounds)
     return [f"{num_envs:,}", *(f"{rates[mode]:,.0f}" for mode in MODES)]
 
 
@@ -55,7 +58,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     tiny = parser.parse_args().tiny
     common = {"compile": "off" if tiny else "auto"}
-    widths, rollout, rounds = ((2, 8), 32, 1) if tiny else ((8, 64, 512, 4096), 8192, 3)
+    widths, rollout = ((2, 8), 32) if tiny else ((8, 64, 512, 4096), 8192)
     ppo = {"minibatch_size": 2048, "epochs": 4, **common}
     runs = {
         "ppo": (32 if tiny else 100_000, {"num_envs": 8 if tiny else 64, **ppo}),
@@ -66,7 +69,7 @@ def main() -> None:
     timed = {"steps": 15 * rollout, **ppo}
     print_table(
         ["PPO on CartPole-v1: envs", *(f"{mode}, steps/s" for mode in MODES)],
-        (throughput_row(width, rollout, rounds, timed) for width in widths),
+        (throughput_row(width, rollout, tiny, timed) for width in widths),
     )
     print_table(
         ["Resident MB after", *(f"{length}0%" for length in SHOWN_LENGTHS)],

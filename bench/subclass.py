@@ -6,11 +6,10 @@ import runpy
 import tempfile
 from pathlib import Path
 
-from measure import Figure, print_conditions, print_table
+from measure import FIRST_SEED, Figure, print_conditions, print_table
 
 import fastrl
 
-FIRST_SEED = 100
 MAZE = "MiniGrid-DoorKey-8x8-v0"
 STEPS = 500_000
 

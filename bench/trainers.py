@@ -7,6 +7,7 @@ import time
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,11 +57,16 @@ Trainer = Callable[[], Result]  # Each call trains for the workload's steps.
 def fastrl_trainer(
     workload: Workload, threads: int | None, *, prefix: str = "", encoder: Any = None
 ) -> Trainer:
+    """With the prefix `gym:`, it steps the envs that Stable-Baselines3 does."""
+    # Gymnasium's games need wrappers, which an id cannot name.
+    needs_wrappers = prefix and workload.is_atari
+    env = partial(baselines_envs, workload) if needs_wrappers else prefix + workload.env
+
     def train() -> Result:
         with tempfile.TemporaryDirectory() as out:
             summary = fastrl.train(
                 workload.algo,
-                prefix + workload.env,
+                env,
                 config=workload.config,
                 preset="none",  # Or Pong's would shrink the frames.
                 encoder=encoder,

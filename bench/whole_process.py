@@ -13,11 +13,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import release
-from measure import Figure, print_conditions, print_table
+from measure import FIRST_SEED, Figure, held_out_seeds, print_conditions, print_table
 
 
 class Race(NamedTuple):
@@ -34,8 +35,9 @@ RACES = {
     "cheetah": Race("ppo", "HalfCheetah-v5", 5000, 50_000),
 }
 EPISODES = 20
-FIRST_SEED = 100  # The presets were tuned on lower ones.
-FASTRL, COLD, WARM, SB3 = "fastrl, cold", "the release, cold", "the release, warm", "SB3"
+FASTRL, SAME_ENVS = "fastrl", "fastrl on SB3's envs"
+COLD, WARM = "the release, cold", "the release, warm"
+SB3_OURS, SB3_ZOO = SB3 = "SB3 on fastrl's settings", "SB3 on its zoo's settings"
 
 
 def run_fastrl(race: Race, seed: int, **settings: Any) -> dict[str, Any]:
@@ -65,6 +67,12 @@ def run_fastrl(race: Race, seed: int, **settings: Any) -> dict[str, Any]:
     return report | {"reached": summary["stopped_by"] == "target_return", "steps": summary["steps"]}
 
 
+def preset_of(race: Race) -> dict[str, Any]:
+    from fastrl.api.training import make_job
+
+    return asdict(make_job(race.algo, race.env, None, None, None, None, {}).run_spec.config)
+
+
 def run_sb3(race: Race, seed: int, **settings: Any) -> dict[str, Any]:
     from zoo import train_to
 
@@ -75,7 +83,11 @@ def launch(contender: str, race: Race, seed: int, cache: Path, **settings: Any) 
     """An empty `cache` folder makes the start cold for torch's own cache too."""
     names = "FASTRL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"
     variables = os.environ | dict.fromkeys(names, str(cache))
-    if contender == FASTRL:
+    if contender == SAME_ENVS:
+        race, settings = race._replace(env=f"gym:{race.env}"), settings | {"preset": race.env}
+    if contender == SB3_OURS:
+        settings["config"] = preset_of(race)
+    if contender in (FASTRL, SAME_ENVS):
         variables |= dict.fromkeys(("PATH", "CC", "CXX"), str(cache / "nowhere"))
     python = release.PYTHON if contender in (COLD, WARM) else sys.executable
     job = json.dumps([contender, race, seed, settings])
@@ -85,15 +97,15 @@ def launch(contender: str, race: Race, seed: int, cache: Path, **settings: Any) 
 
 
 def tiny_settings(contender: str, race: Race) -> dict[str, Any]:
-    if contender == SB3 and race.algo == "ppo":
-        return {"steps": 16, "n_steps": 64}
+    if contender in SB3 and race.algo == "ppo":
+        return {"steps": 16, "n_envs": 2, "n_steps": 8, "batch_size": 16}
     return {"steps": 16, "compile": "off"} if contender in (COLD, WARM) else {"steps": 16}
 
 
 def race_rows(race: Race, contenders: list[str], seeds: int, *, tiny: bool) -> list[list[str]]:
     """A seed that never reaches the target counts with all the time that it took."""
     reports: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
-    for seed in range(FIRST_SEED, FIRST_SEED + seeds):
+    for seed in held_out_seeds(seeds):
         with tempfile.TemporaryDirectory() as caches:
             for name in contenders:
                 # Numbered, since Inductor cannot compile under a path with spaces.
@@ -111,9 +123,9 @@ def race_rows(race: Race, contenders: list[str], seeds: int, *, tiny: bool) -> l
             name,
             f"{figure(name, 'seconds'):.1f}",
             f"{figure(name, 'seconds').median / figure(FASTRL, 'seconds').median:.2f}",
-            "" if name == SB3 else f"{figure(name, 'start'):.2f}",
+            "" if name in SB3 else f"{figure(name, 'start'):.2f}",
             f"{figure(name, 'steps').median:,.0f}",
-            f"{sum(not report['reached'] for report in reports[name])} of {seeds}",
+            f"{sum(report['reached'] for report in reports[name])} of {seeds}",
         ]
         for name in contenders
     ]
@@ -121,9 +133,9 @@ def race_rows(race: Race, contenders: list[str], seeds: int, *, tiny: bool) -> l
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=RACES)
+    parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--seeds", type=int, default=3, help=f"how many, from {FIRST_SEED} on")
-    parser.add_argument("--peers", choices=[SB3, "none"], default=SB3)
+    parser.add_argument("--peers", choices=["SB3", "none"], default="SB3")
     release.add_flag(parser)
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
     parser.add_argument("--job", help=argparse.SUPPRESS)
@@ -132,22 +144,22 @@ def main() -> None:
         # Neither library installs JAX. It is here for SBX, and EnvPool imports it if it can.
         sys.modules["jax"] = None
         contender, race, seed, settings = json.loads(arguments.job)
-        run = run_sb3 if contender == SB3 else run_fastrl
+        run = run_sb3 if contender in SB3 else run_fastrl
         print(json.dumps(run(Race(*race), seed, **settings)))
         return
 
-    races = [race for name, race in RACES.items() if arguments.only in (None, name)]
+    races = [race for name, race in RACES.items() if name in arguments.only]
     seeds = arguments.seeds
     if arguments.tiny:
         races, seeds = [race._replace(eval_every=16) for race in races], 1
-    with_sb3 = arguments.peers == SB3
-    contenders = [FASTRL, *[COLD, WARM] * arguments.release, *[SB3] * with_sb3]
+    with_sb3 = arguments.peers == "SB3"
+    contenders = [FASTRL, *[COLD, WARM] * arguments.release, *[SAME_ENVS, *SB3] * with_sb3]
     # pip has compiled the others' Python to bytecode, which an editable install may lack.
     compileall.compile_dir(Path(__file__).parents[1] / "fastrl", quiet=1)
 
     print_conditions("torch", "envpool", *["stable-baselines3"] * with_sb3)
     header = ["Race", "Contender", "Seconds to the target", "Times as long as fastrl"]
-    header += ["Seconds from imports to the first step", "Steps", "Seeds that missed"]
+    header += ["Seconds from imports to the first step", "Steps", "Seeds that got there"]
     tables = (race_rows(race, contenders, seeds, tiny=arguments.tiny) for race in races)
     print_table(header, itertools.chain.from_iterable(tables))
 

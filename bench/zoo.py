@@ -1,4 +1,4 @@
-"""Stable-Baselines3 with the settings that its RL Zoo gives for each env."""
+"""Stable-Baselines3 in a race, with the settings of its RL Zoo or with those of fastrl."""
 
 from typing import Any
 
@@ -7,7 +7,28 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
 
+OUR_NAMES = {
+    "ppo": {
+        "n_steps": "horizon",
+        "batch_size": "minibatch_size",
+        "n_epochs": "epochs",
+        "gae_lambda": "gae_lambda",
+        "clip_range": "clip",
+        "ent_coef": "entropy_coef",
+        "vf_coef": "value_coef",
+        "max_grad_norm": "max_grad_norm",
+    },
+    "sac": {
+        "batch_size": "batch_size",
+        "learning_starts": "learning_starts",
+        "train_freq": "train_every",
+        "gradient_steps": "gradient_steps",
+        "tau": "tau",
+    },
+}
+# On two cores a second thread helps only where an entry asks for it.
 SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
     ("ppo", "CartPole-v1"): {
         "steps": 100_000,
@@ -20,7 +41,7 @@ SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
         "learning_rate": lambda left: 1e-3 * left,
         "clip_range": lambda left: 0.2 * left,
     },
-    ("sac", "Pendulum-v1"): {"steps": 20_000, "learning_rate": 1e-3},
+    ("sac", "Pendulum-v1"): {"steps": 20_000, "learning_rate": 1e-3, "threads": 2},
     ("ppo", "LunarLander-v3"): {
         "steps": 1_000_000,
         "n_envs": 16,
@@ -33,7 +54,8 @@ SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("ppo", "HalfCheetah-v5"): {
         "steps": 1_000_000,
-        "normalize": True,
+        "normalize_obs": True,
+        "normalize_reward": True,
         "n_steps": 512,
         "batch_size": 64,
         "n_epochs": 20,
@@ -47,24 +69,52 @@ SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
         "policy_kwargs": {
             "log_std_init": -2,
             "ortho_init": False,
-            "activation_fn": torch.nn.ReLU,
+            "activation_fn": nn.ReLU,
             "net_arch": [256, 256],
         },
     },
 }
 
 
+def translated(algo: str, config: dict[str, Any]) -> dict[str, Any]:
+    """A config of fastrl's in SB3's words. It has no value normaliser, so rewards are scaled."""
+    lr, activations = config["lr"], {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+    policy = {"net_arch": config["hidden"], "activation_fn": activations[config["activation"]]}
+    settings = {
+        "steps": config["steps"],
+        "n_envs": config["num_envs"],
+        "gamma": config["gamma"],
+        "learning_rate": {"constant": lr, "linear": lambda left: lr * left}[config["lr_schedule"]],
+        "normalize_obs": config["normalize_obs"],
+        "normalize_reward": config["normalize_reward"] or config.get("normalize_value", False),
+        "policy_kwargs": policy,
+    }
+    if algo == "ppo":
+        policy["log_std_init"] = config["initial_log_std"]
+    return settings | {theirs: config[ours] for theirs, ours in OUR_NAMES[algo].items()}
+
+
 def train_to(
-    algo: str, env: str, target: float, *, eval_every: int, episodes: int, seed: int, **changes: Any
+    algo: str,
+    env: str,
+    target: float,
+    *,
+    eval_every: int,
+    episodes: int,
+    seed: int,
+    config: dict[str, Any] | None = None,
+    **changes: Any,
 ) -> dict[str, Any]:
-    torch.set_num_threads(1)  # Its fastest at these sizes.
-    settings = SETTINGS[algo, env] | changes
+    """Without a `config` of fastrl's, it takes the zoo's settings."""
+    settings = (translated(algo, config) if config else SETTINGS[algo, env]) | changes
+    torch.set_num_threads(settings.pop("threads", 1))
     steps = settings.pop("steps")
     envs = make_vec_env(env, settings.pop("n_envs", 1))
     eval_envs = make_vec_env(env, episodes, seed=1000 + seed)
-    if settings.pop("normalize", False):
-        envs = VecNormalize(envs, gamma=settings["gamma"])
-        eval_envs = VecNormalize(eval_envs, training=False, norm_reward=False)
+    obs, rewards = (settings.pop(f"normalize_{each}", False) for each in ("obs", "reward"))
+    if obs or rewards:
+        envs = VecNormalize(envs, norm_obs=obs, norm_reward=rewards, gamma=settings["gamma"])
+        eval_envs = VecNormalize(eval_envs, training=False, norm_obs=obs, norm_reward=False)
     model = {"ppo": PPO, "sac": SAC}[algo]("MlpPolicy", envs, seed=seed, **settings)
     evaluator = EvalCallback(
         eval_envs,
