@@ -107,7 +107,7 @@ def draw_chart(results: Results, path: Path) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("Training steps per second, as a multiple of SB3's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    axes.legend(frameon=False, loc="right", bbox_to_anchor=(1, 0.6), fontsize=9)
     canvas.savefig(path, dpi=130)
 
 

@@ -26,7 +26,7 @@ class AgentSettings:
     )
     snapshot_every: int | None = setting(
         None,
-        "In self-play, steps between the kept policies; by default a twentieth of the run.",
+        "In self-play, steps between snapshots of the policy; by default a twentieth of the run.",
         low=1,
     )
 

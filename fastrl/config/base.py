@@ -45,7 +45,10 @@ CHANGEABLE = (
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     steps: int = setting(
-        1_000_000, "Env steps to train for, summed over all envs.", low=1, high=MAX_STEPS
+        1_000_000,
+        "Env steps to train for, over all envs; on a dataset, gradient steps.",
+        low=1,
+        high=MAX_STEPS,
     )
     seed: int = setting(
         0, "The seed from which every random stream of the run derives.", low=0, high=MAX_SEED
@@ -93,7 +96,7 @@ class RunConfig:
     )
     one_hot: int | None = setting(
         None,
-        "One-hot encode integer observations, which have this many values.",
+        "One-hot encode arrays of integers, whose values are below this number.",
         low=2,
         high=MAX_CODES,
     )

@@ -18,7 +18,10 @@ _MAX_POOLED_QUANTILES = 512  # The loss compares each with each.
 @dataclass(frozen=True, kw_only=True)
 class ContinuousConfig(CriticSettings, OffPolicyConfig):
     critics: int = setting(
-        2, "How many Q-networks there are. TD targets take their minimum.", low=1, high=16
+        2,
+        "How many Q-networks there are. TD targets take their minimum, or pool their quantiles.",
+        low=1,
+        high=16,
     )
     critic_tau: float | None = setting(
         None, "The target critic's Polyak rate, if it differs from tau.", above=0, high=1
@@ -84,7 +87,7 @@ class SACConfig(ReplayMemorySettings, MaxEntropyConfig):
     )
     drop_quantiles: int = setting(
         _USUAL_DROP,
-        "With quantiles, the TD target drops this many of the highest for each critic.",
+        "The TD target drops the highest of the pooled quantiles: this many per critic.",
         low=0,
     )
 

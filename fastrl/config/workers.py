@@ -63,7 +63,7 @@ class ReplayWorkerSettings(WorkerSettings):
 
     sync_every: int = setting(
         32,
-        "Steps per env between a worker's sending its data and fetching new weights.",
+        "Steps per env after which a worker sends its data and fetches new weights.",
         low=1,
         high=10**5,
     )
