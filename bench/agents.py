@@ -10,7 +10,14 @@ from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
-from measure import FIRST_SEED, alternate, microseconds_per_call, print_conditions, print_table
+from measure import (
+    FIRST_SEED,
+    alternate,
+    held_out_seeds,
+    microseconds_per_call,
+    print_conditions,
+    print_table,
+)
 from minimax import Minimax, match, random_player
 from mpe2 import simple_spread_v4
 
@@ -106,7 +113,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
     arguments = parser.parse_args()
     tiny, chosen = arguments.tiny, [arguments.only] if arguments.only else parts
-    seeds = range(FIRST_SEED, FIRST_SEED + (1 if tiny else arguments.seeds))
+    seeds = held_out_seeds(1 if tiny else arguments.seeds)
     settings = TINY if tiny else {"steps": arguments.steps} if arguments.steps else {}
     print_conditions("torch", "envpool", "pettingzoo", "mpe2")
     if "speed" in chosen:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from arena import Contender, compete, tiny_settings
-from measure import FIRST_SEED, Figure, print_conditions, print_table
+from measure import FIRST_SEED, Figure, held_out_seeds, print_conditions, print_table
 from whole_process import FASTRL, Race, launch
 
 import fastrl
@@ -68,7 +68,7 @@ def print_returns(rows: list[Row], seeds: int, tiny: bool) -> None:
 
         def cells(row: Row) -> list[str]:
             runs = [
-                [pool.submit(score, row, memory, FIRST_SEED + n, tiny) for n in range(seeds)]
+                [pool.submit(score, row, memory, seed, tiny) for seed in held_out_seeds(seeds)]
                 for memory in (row.memory, "none")
             ]
             ours, without = ([run.result()[0] for run in side] for side in runs)

@@ -14,8 +14,9 @@ import tempfile
 import time
 from typing import Any, NamedTuple
 
+import goals
 import release
-from measure import FIRST_SEED, print_conditions, print_table
+from measure import FIRST_SEED, held_out_seeds, print_conditions, print_table
 from whole_process import EPISODES
 
 TINY = {"steps": 16, "compile": "off", "eval_episodes": 1, "max_episode_steps": 5}
@@ -37,7 +38,7 @@ class Race(NamedTuple):
 
 
 PPO, DQN, PQN, SAC, XQC = (Contender(name, name) for name in ("ppo", "dqn", "pqn", "sac", "xqc"))
-RAINBOW = Contender("Rainbow", "dqn", (("atoms", 21), ("noisy", True)))
+RAINBOW = Contender("Rainbow", "dqn", goals.RAINBOW)
 TQC = Contender("TQC", "sac", (("quantiles", 25),))
 OLD_DQN, OLD_SAC = (Contender(f"{algo} of 0.1.0", algo, is_release=True) for algo in ("dqn", "sac"))
 RACES = [
@@ -89,7 +90,7 @@ def launch(race: Race, contender: Contender, seed: int, **more: Any) -> dict[str
 def row_of(race: Race, contender: Contender, seeds: int, **more: Any) -> list[str]:
     if contender.is_release:  # Compiles its update.
         launch(race, contender, 0, **more | {"time_limit": 1})
-    reports = [launch(race, contender, FIRST_SEED + seed, **more) for seed in range(seeds)]
+    reports = [launch(race, contender, seed, **more) for seed in held_out_seeds(seeds)]
 
     def seconds(since: str, until: str) -> str:
         """The median and the worst. A seed that never gets there takes for ever."""

@@ -6,7 +6,7 @@ import runpy
 import tempfile
 from pathlib import Path
 
-from measure import FIRST_SEED, Figure, print_conditions, print_table
+from measure import FIRST_SEED, Figure, held_out_seeds, print_conditions, print_table
 
 import fastrl
 
@@ -30,7 +30,7 @@ def main() -> None:
     runpy.run_path(str(Path(__file__).parents[1] / "examples/rnd.py"))
     print_conditions("torch", "envpool")
     results: dict[str, list[tuple[float, float]]] = {"ppo": [], "rnd": []}
-    for seed in range(FIRST_SEED, FIRST_SEED + seeds):
+    for seed in held_out_seeds(seeds):
         for algo, runs in results.items():
             runs.append(rate_and_return(algo, seed, steps))
     rows = []

@@ -123,10 +123,7 @@ def _as_flag(setting: Setting, is_stored: bool) -> tuple[Any, Any]:
     hint, default = setting.type, "as stored" if is_stored else setting.default
     origin = get_origin(hint)
     if origin is dict:
-        described = tyro.conf.arg(
-            metavar="KEY=VALUE", help=setting.rule.help, help_behavior_hint=""
-        )
-        return Annotated[tuple[str, ...], described], ()
+        return Annotated[tuple[str, ...], flag_help("KEY=VALUE", setting.rule.help)], ()
     metavar = None if hint is bool else _metavar(hint)
     described = tyro.conf.arg(help=setting.rule.help, metavar=metavar)
     if hint is bool:
@@ -182,26 +179,26 @@ def _merge_repeats(arguments: list[str], lists: set[str]) -> list[str]:
     return [*rest, *itertools.chain(*merged.values())]
 
 
-def own_flag(metavar: str | None, help: str) -> Any:
-    """Describes a flag that is no setting. Unlike a docstring, this follows it to its topic."""
+def flag_help(metavar: str | None, help: str) -> Any:
+    """Help that shows no default. Unlike a docstring, it follows the flag to its topic."""
     return tyro.conf.arg(metavar=metavar, help=help, help_behavior_hint="")
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobFlags:
     config: Annotated[
-        Path | None, own_flag("FILE", "A TOML file of settings, which flags override.")
+        Path | None, flag_help("FILE", "A TOML file of settings, which flags override.")
     ] = None
     preset: Annotated[
         str | None,
-        own_flag("NAME", "The tuned settings to start from, or none. By default, the env's."),
+        flag_help("NAME", "The tuned settings to start from, or none. By default, the env's."),
     ] = None
     encoder: Annotated[
-        str | None, own_flag("MODULE:NAME", "Your function from the env's spec to an nn.Module.")
+        str | None, flag_help("MODULE:NAME", "Your function from the env's spec to an nn.Module.")
     ] = None
     goal_reward: Annotated[
         str | None,
-        own_flag("MODULE:NAME", "For --her: a function of (achieved, desired) goals to rewards."),
+        flag_help("MODULE:NAME", "For --her: a function of (achieved, desired) goals to rewards."),
     ] = None
 
 

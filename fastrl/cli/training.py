@@ -9,9 +9,9 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from fastrl.cli.flags import (
     EnvOptions,
     JobFlags,
+    flag_help,
     given_settings,
     named_functions,
-    own_flag,
     parse,
     read_request,
     requested_job,
@@ -32,15 +32,15 @@ _GIVEN_AGAIN = (*CHANGEABLE, "eval_env", "eval_env_option", "critic_encoder", *_
 @dataclass(frozen=True, kw_only=True)
 class _RunFlags(JobFlags):
     out: Annotated[
-        Path | None, own_flag("DIR", "The run folder; by default a new one under runs/.")
+        Path | None, flag_help("DIR", "The run folder; by default a new one under runs/.")
     ] = None
     resume: Annotated[
         FlagCreatePairsOff[bool],
-        own_flag(None, "Continue the run in --out if there is one, as a requeued job needs."),
+        flag_help(None, "Continue the run in --out if there is one, as a requeued job needs."),
     ] = False
     seeds: Annotated[
         tuple[str, ...],
-        own_flag("INT [INT ...]", "Train these seeds side by side in --out, and summarise them."),
+        flag_help("INT [INT ...]", "Train these seeds side by side in --out, and summarise them."),
     ] = ()
 
 
