@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium
 from arena import Contender, compete
-from measure import alternate, print_conditions, print_table
+from measure import print_conditions, print_table, rates_of
 
 import fastrl
 from fastrl.runs.machine import usable_cores
@@ -34,18 +34,20 @@ class UnevenSteps(gymnasium.Wrapper):
         return super().step(action)
 
 
-def steps_per_second(algo: str, env: Any, **settings: Any) -> float:
+def train(env: Any, **settings: Any) -> tuple[int, float]:
     quiet = {"eval_every": 0, "eval_episodes": 1, "checkpoint_every": 0, "log_every": 10**9}
     with tempfile.TemporaryDirectory() as out:
-        run = fastrl.train(algo, env, out=out, preset="none", **quiet, **settings)
-    return run.summary["steps_per_second"]
+        summary = fastrl.train("ppo", env, out=out, preset="none", **quiet, **settings).summary
+    return summary["env_steps"], summary["train_seconds"]
 
 
-def uneven_row(sleeps: bool, rounds: int, settings: dict[str, Any]) -> list[str]:
+def uneven_row(sleeps: bool, settings: dict[str, Any], *, tiny: bool) -> list[str]:
     workers = settings["num_envs"] if sleeps else min(usable_cores(), settings["num_envs"])
     env = partial(UnevenSteps, sleeps)
-    train = partial(steps_per_second, "ppo", env, env_workers=workers, **settings)
-    rates = alternate({mode: partial(train, collect=mode) for mode in MODES}, rounds)
+    runs = {
+        mode: partial(train, env, collect=mode, env_workers=workers, **settings) for mode in MODES
+    }
+    rates = rates_of(runs, tiny=tiny)
     return [
         f"{'Sleeping' if sleeps else 'Computing'}, {workers} workers",
         *(f"{rates[mode]:,.0f}" for mode in MODES),
@@ -69,14 +71,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     tiny = parser.parse_args().tiny
-    rounds = 1 if tiny else 3
     small = {"compile": "off", "num_envs": 2, "horizon": 8, "epochs": 1, "steps": 32}
-    uneven = {"num_envs": 8, "horizon": 64, "epochs": 4, "steps": 16_384}  # Over 5 s.
+    uneven = {"num_envs": 8, "horizon": 64, "epochs": 4, "steps": 8192}
 
     print_conditions("torch", "envpool", "gymnasium")
     print_table(
         ["PPO on uneven steps, steps/s", *MODES, "Gain"],
-        (uneven_row(sleeps, rounds, small if tiny else uneven) for sleeps in (True, False)),
+        (uneven_row(sleeps, small if tiny else uneven, tiny=tiny) for sleeps in (True, False)),
     )
     print_table(
         ["HalfCheetah-v5", "Steps/s", "Of EnvPool alone"],

@@ -54,7 +54,7 @@ class Scale:
     patience: float  # Seconds to wait for one measurement of memory.
 
 
-FULL = Scale(2**20, 2**15, (10**4, 10**5, 10**6, 10**7), seconds=0.25, rounds=7, patience=1800)
+FULL = Scale(2**20, 2**15, (10**4, 10**5, 10**7), seconds=1.0, rounds=5, patience=1800)
 TINY = Scale(2**10, 2**8, (10**3, 10**4), seconds=0.002, rounds=1, patience=120)
 
 

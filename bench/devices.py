@@ -12,7 +12,10 @@ from fastrl.cuda import missing
 
 # The steps of a run on the GPU. Each run starts Inductor anew, so few long ones save time.
 GPU_STEPS = {"sac": 8_000, "ppo-mujoco": 500_000, "ppo-atari": 70_000}
-GPU, ASYNC, CPU, SB3 = COLUMNS = "GPU", "GPU, async", "CPU", "SB3 on the GPU"
+GPU, ASYNC, CPU = "GPU", "GPU, async", "CPU"
+SAME_ENVS, SB3 = "GPU, on SB3's envs", "SB3 on the GPU"
+COLUMNS = GPU, ASYNC, CPU, SAME_ENVS, SB3
+RATIOS = (GPU, CPU), (GPU, SB3), (SAME_ENVS, SB3)
 
 
 def contenders(name: str, *, tiny: bool) -> dict[str, Contender]:
@@ -22,6 +25,7 @@ def contenders(name: str, *, tiny: bool) -> dict[str, Contender]:
     chosen = {
         GPU: on_gpu,
         CPU: Contender(name, settings=shrunk),
+        SAME_ENVS: replace(on_gpu, options={"prefix": "gym:"}),
         SB3: Contender(name, "sb3_trainer", {"device": "cuda"} | shrunk, threads=[1]),
     }
     if Workload.read(name).is_atari:
@@ -32,7 +36,7 @@ def contenders(name: str, *, tiny: bool) -> dict[str, Contender]:
 def row_of(name: str, rounds: int, *, tiny: bool) -> list[str]:
     outcomes = compete(contenders(name, tiny=tiny), rounds, tiny=tiny)
     rates = [f"{outcomes[each].rate:,.0f}" if each in outcomes else "" for each in COLUMNS]
-    leads = [outcomes[GPU].rate.median / outcomes[other].rate.median for other in (CPU, SB3)]
+    leads = [outcomes[ours].rate.median / outcomes[other].rate.median for ours, other in RATIOS]
     return [f"`{name}`", *rates, *(f"{lead:.1f}" for lead in leads)]
 
 
@@ -51,7 +55,7 @@ def main() -> None:
     print("No GPU is used.\n" if tiny else f"{torch.cuda.get_device_name()}\n")
     names = arguments.workloads or (["sac"] if tiny else GPU_STEPS)
     rows = (row_of(name, 1 if tiny else arguments.rounds, tiny=tiny) for name in names)
-    print_table(["Steps/s", *COLUMNS, "GPU / CPU", "GPU / SB3"], rows)
+    print_table(["Steps/s", *COLUMNS, *map(" / ".join, RATIOS)], rows)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """The returns that the shipped presets reach. Runs are kept, and an interrupted one is resumed."""
 
-import json
 import re
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from multiprocessing import get_context
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from goals import FAMILIES, PRESETS, VARIANTS, Row
+from learning_rows import FAMILIES, PRESETS, VARIANTS, Row
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from measure import held_out_seeds, print_conditions, print_table
@@ -17,13 +17,14 @@ from seeded import command_line, parsed
 
 import fastrl
 from fastrl.runs.curves import read_runs
+from fastrl.runs.folder import RunFolder
 from fastrl.runs.machine import usable_cores
 
 COLUMNS = ["Preset", "Steps", "Seeds", "Median", "Worst seed"]
 TABLES = [
     (PRESETS, [*COLUMNS, "Published"]),
     (VARIANTS, COLUMNS),
-    (FAMILIES, [*COLUMNS, "Untrained"]),
+    (FAMILIES, [*COLUMNS, "At first"]),
 ]
 TINY = {"steps": 100, "compile": "off", "eval_episodes": 1, "max_episode_steps": 50}
 
@@ -36,19 +37,17 @@ def train(row: Row, seed: int, folder: Path, settings: dict[str, Any]) -> Path:
 
 def cells_of(row: Row, runs: list[Path]) -> dict[str, str]:
     metric, form = ("success_rate", ".0%") if row.by_success else ("return", row.form)
-    summaries = [json.loads((run / "summary.json").read_text("utf-8")) for run in runs]
+    summaries = [RunFolder(run).read_summary() for run in runs]
     scores = [summary[f"eval_{metric}"] for summary in summaries]
     curves = (stored.curve("steps", f"episode/{metric}")[1] for stored in read_runs(runs))
     first_logged = [curve[0] for curve in curves if len(curve)]
-    median = statistics.median(scores)
-    falls_short = row.goal is not None and median < row.goal
     return {
         "Preset": row.label,
         "Steps": f"{round(max(summary['env_steps'] for summary in summaries), -3):,}",
         "Seeds": str(len(runs)),
-        "Median": f"{median:{form}}" + ", **short**" * falls_short,
+        "Median": f"{statistics.median(scores):{form}}",
         "Worst seed": f"{min(scores):{form}}",
-        "Untrained": f"{statistics.median(first_logged):{form}}" if first_logged else "",
+        "At first": f"{statistics.median(first_logged):{form}}" if first_logged else "",
         "Published": row.published,
     }
 
@@ -76,10 +75,9 @@ def draw(results: dict[Row, list[Path]], path: Path) -> None:
 def main() -> None:
     parser = command_line(__doc__, out="runs/learning", seeds=None)
     parser.add_argument("--chart", type=Path, help="draw the first table's curves in this file")
-    with (
-        parsed(parser) as arguments,
-        ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool,
-    ):
+    with parsed(parser) as arguments, ExitStack() as ending:
+        pool = ProcessPoolExecutor(usable_cores(), get_context("spawn"))
+        ending.callback(pool.shutdown, cancel_futures=True)  # Or an error would wait for hours.
         print_conditions("torch", "envpool")
         settings = TINY if arguments.tiny else {}
         started = {

@@ -1,4 +1,4 @@
-"""What `learning.py` trains. It marks a row whose median is below its goal."""
+"""What `learning.py` trains."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 class Row(NamedTuple):
     algo: str
     env: str
-    goal: float | None = None
     published: str = ""
     seeds: int = 5
     settings: tuple[tuple[str, Any], ...] = ()
@@ -31,26 +30,26 @@ BF16 = (("precision", "bf16"),)
 RAINBOW = ("atoms", 21), ("noisy", True)
 
 PRESETS = [
-    *(Row(algo, "CartPole-v1", 475, "500") for algo in ("ppo", "a2c", "dqn")),
-    Row("pqn", "CartPole-v1", 475, "CleanRL 495"),
-    Row("dqn", "CartPole-v1", 475, settings=RAINBOW),
-    Row("ppo", "Acrobot-v1", -90, "-74"),
-    Row("dqn", "Acrobot-v1", -90, "-77"),
-    Row("pqn", "Acrobot-v1", -90, "CleanRL -96"),
-    Row("dqn", "Acrobot-v1", -90, settings=RAINBOW),
-    Row("ppo", "Pendulum-v1", -200, "-172"),
-    *(Row(algo, "Pendulum-v1", -200, "-152 to -157") for algo in ("ddpg", "td3", "sac")),
-    Row("sac", "Pendulum-v1", -200, settings=(("quantiles", 25),)),
-    Row("xqc", "Pendulum-v1", -200),
-    Row("ppo", "LunarLander-v3", 240, "242 (v2)"),
-    Row("dqn", "LunarLander-v3", 200, "154 at 100k (v2)"),
-    *(Row(algo, "FetchReach-v4", 0.95) for algo in ("ddpg", "sac")),
-    Row("ppo", "HalfCheetah-v5", 5000, "5,800 (v3); CleanRL 1,443 at 1M (v4)"),
-    Row("td3", "HalfCheetah-v5", 9500, "CleanRL 9,583 (v4)", seeds=3),
-    Row("sac", "HalfCheetah-v5", 9500, "CleanRL 9,635 (v4)", seeds=3),
-    Row("ppo", "Hopper-v5", 2400, "2,410 at 1M (v3)"),
-    Row("ppo", "Walker2d-v5", 3000, "3,479 at 1M (v3)"),
-    Row("ppo", "Pong-v5", 18, "rl_games 20 at about 1.5M", seeds=1),
+    *(Row(algo, "CartPole-v1", "500") for algo in ("ppo", "a2c", "dqn")),
+    Row("pqn", "CartPole-v1", "CleanRL 495"),
+    Row("dqn", "CartPole-v1", settings=RAINBOW),
+    Row("ppo", "Acrobot-v1", "-74"),
+    Row("dqn", "Acrobot-v1", "-77"),
+    Row("pqn", "Acrobot-v1", "CleanRL -96"),
+    Row("dqn", "Acrobot-v1", settings=RAINBOW),
+    Row("ppo", "Pendulum-v1", "-172"),
+    *(Row(algo, "Pendulum-v1", "-152 to -157") for algo in ("ddpg", "td3", "sac")),
+    Row("sac", "Pendulum-v1", settings=(("quantiles", 25),)),
+    Row("xqc", "Pendulum-v1"),
+    Row("ppo", "LunarLander-v3", "242 (v2)"),
+    Row("dqn", "LunarLander-v3", "154 at 100k (v2)"),
+    *(Row(algo, "FetchReach-v4") for algo in ("ddpg", "sac")),
+    Row("ppo", "HalfCheetah-v5", "5,800 (v3); CleanRL 1,443 at 1M (v4)"),
+    Row("td3", "HalfCheetah-v5", "CleanRL 9,583 (v4)", seeds=3),
+    Row("sac", "HalfCheetah-v5", "9,635 (CleanRL) to 11,321 (v4)", seeds=3),
+    Row("ppo", "Hopper-v5", "2,410 at 1M (v3)"),
+    Row("ppo", "Walker2d-v5", "3,479 at 1M (v3)"),
+    Row("ppo", "Pong-v5", "rl_games 20 at about 1.5M", seeds=1),
 ]
 # Envs that have no preset of their own.
 FAMILIES = [
@@ -68,12 +67,11 @@ FAMILIES = [
     ]
 ]
 VARIANTS = [
-    *(Row(algo, "CartPole-v1", 475) for algo in ("vpg", "trpo")),
-    Row("reps", "CartPole-v1", 195),
+    *(Row(algo, "CartPole-v1") for algo in ("vpg", "trpo", "reps", "a3c")),
     Row("ddpg", "FetchReach-v4", settings=(("her", None),)),
-    *(Row(algo, "Pendulum-v1", -200, settings=ASYNC) for algo in ("ppo", "sac")),
-    Row("ppo", "LunarLander-v3", 240, settings=ASYNC),
-    Row("dqn", "LunarLander-v3", 200, settings=ASYNC, seeds=3),
-    *(Row(algo, "Pendulum-v1", -200, settings=BF16) for algo in ("ppo", "sac")),
-    Row("ppo", "LunarLander-v3", 240, settings=BF16),
+    *(Row(algo, "Pendulum-v1", settings=ASYNC) for algo in ("ppo", "sac")),
+    Row("ppo", "LunarLander-v3", settings=ASYNC),
+    Row("dqn", "LunarLander-v3", settings=ASYNC, seeds=3),
+    *(Row(algo, "Pendulum-v1", settings=BF16) for algo in ("ppo", "sac")),
+    Row("ppo", "LunarLander-v3", settings=BF16),
 ]

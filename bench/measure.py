@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -45,6 +46,15 @@ def steps_per_second(train: Callable[[], tuple[int, float]], least_seconds: floa
         more = train()
         steps, seconds = steps + more[0], seconds + more[1]
     return steps / seconds
+
+
+def rates_of(
+    runs: Mapping[str, Callable[[], tuple[int, float]]], *, tiny: bool
+) -> dict[str, Figure]:
+    """Steps a second of trainings in this process, over three alternating rounds."""
+    rounds, seconds = (1, 0) if tiny else (3, LEAST_SECONDS)
+    timings = {name: partial(steps_per_second, train, seconds) for name, train in runs.items()}
+    return alternate(timings, rounds)
 
 
 def microseconds_per_call(call: Callable[[], object], seconds: float) -> float:

@@ -30,7 +30,7 @@ class Row(NamedTuple):
     algo: str
     env: str
     memory: str
-    goal: float
+    form: str = ".0f"
     by_success: bool = False
 
     def __str__(self) -> str:
@@ -38,13 +38,13 @@ class Row(NamedTuple):
 
 
 ROWS = [
-    Row("ppo", CART_POLE, "lstm", 475),
-    Row("ppo", PENDULUM, "gru", -220),
-    Row("ppo", "gym:popgym:popgym-RepeatPreviousEasy-v0", "gru", 0.95),
-    Row("ppo", "gym:popgym:popgym-PositionOnlyCartPoleEasy-v0", "gru", 0.95),
-    Row("ppo", "MiniGrid-MemoryS7-v0", "gru", 0.9, by_success=True),
-    Row("dqn", CART_POLE, "gru", 450),
-    Row("sac", PENDULUM, "gru", -220),
+    Row("ppo", CART_POLE, "lstm"),
+    Row("ppo", PENDULUM, "gru"),
+    Row("ppo", "gym:popgym:popgym-RepeatPreviousEasy-v0", "gru", ".2f"),
+    Row("ppo", "gym:popgym:popgym-PositionOnlyCartPoleEasy-v0", "gru", ".2f"),
+    Row("ppo", "MiniGrid-MemoryS7-v0", "gru", ".0%", by_success=True),
+    Row("dqn", CART_POLE, "gru"),
+    Row("sac", PENDULUM, "gru"),
 ]
 
 
@@ -72,16 +72,14 @@ def print_returns(rows: list[Row], seeds: int, tiny: bool) -> None:
                 for memory in (row.memory, "none")
             ]
             ours, without = ([run.result()[0] for run in side] for side in runs)
-            form = ".0%" if row.by_success else ".2f" if abs(row.goal) < 1 else ".0f"
-            median = statistics.median(ours)
+            scores = statistics.median(ours), min(ours), statistics.median(without)
             return [
                 str(row),
                 f"{max(run.result()[1] for run in runs[0]):,}",
-                f"{median:{form}}" + ", **short**" * (median < row.goal),
-                *(f"{each:{form}}" for each in (min(ours), row.goal, statistics.median(without))),
+                *(f"{each:{row.form}}" for each in scores),
             ]
 
-        header = ["Preset", "Steps", "Median", "Worst seed", "Goal", "Without memory"]
+        header = ["Preset", "Steps", "Median", "Worst seed", "Without memory"]
         print_table(header, map(cells, rows))
 
 

@@ -14,7 +14,7 @@ import tempfile
 import time
 from typing import Any, NamedTuple
 
-import goals
+import learning_rows
 import release
 from measure import FIRST_SEED, held_out_seeds, print_conditions, print_table
 from whole_process import EPISODES
@@ -38,7 +38,7 @@ class Race(NamedTuple):
 
 
 PPO, DQN, PQN, SAC, XQC = (Contender(name, name) for name in ("ppo", "dqn", "pqn", "sac", "xqc"))
-RAINBOW = Contender("Rainbow", "dqn", goals.RAINBOW)
+RAINBOW = Contender("Rainbow", "dqn", learning_rows.RAINBOW)
 TQC = Contender("TQC", "sac", (("quantiles", 25),))
 OLD_DQN, OLD_SAC = (Contender(f"{algo} of 0.1.0", algo, is_release=True) for algo in ("dqn", "sac"))
 RACES = [

@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only check that the script works")
     tiny = parser.parse_args().tiny
-    shapes, seconds, rounds = ([(16, 5)], 0.01, 1) if tiny else (SHAPES, 0.1, 7)
+    shapes, seconds, rounds = ([(16, 5)], 0.01, 1) if tiny else (SHAPES, 1.0, 5)
 
     torch.set_num_threads(1)
     print_conditions("numpy", "tianshou", "numba", "stable-baselines3", "torchrl", "torch")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import psutil
-from measure import LEAST_SECONDS, alternate, print_conditions, print_table, steps_per_second
+from measure import print_conditions, print_table, rates_of
 
 import fastrl
 
@@ -28,9 +28,7 @@ def throughput_row(num_envs: int, rollout: int, tiny: bool, settings: dict[str, 
         summary = train("ppo", collect=mode, **quiet, **shape, **settings).summary
         return summary["env_steps"], summary["train_seconds"]
 
-    rounds, seconds = (1, 0) if tiny else (3, LEAST_SECONDS)
-    timings = {mode: partial(steps_per_second, partial(timed, mode), seconds) for mode in MODES}
-    rates = alternate(timings, rounds)
+    rates = rates_of({mode: partial(timed, mode) for mode in MODES}, tiny=tiny)
     return [f"{num_envs:,}", *(f"{rates[mode]:,.0f}" for mode in MODES)]
 
 

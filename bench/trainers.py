@@ -82,10 +82,10 @@ def fastrl_trainer(
     return train
 
 
-def envpool_alone(workload: Workload, threads: int, *, batches: int = 1) -> Trainer:
+def envpool_alone(workload: Workload, threads: int, *, batches: int) -> Trainer:
     """Steps with actions like those of an untrained policy, and learns nothing.
 
-    With several `batches`, it steps asynchronously, that fraction of the envs at a time.
+    It steps asynchronously, with the envs in that many `batches`.
     """
     import envpool
 

@@ -14,7 +14,18 @@ from trainers import Workload
 from fastrl.nets.precision import has_bf16
 from fastrl.runs.machine import usable_cores
 
-NAMES = "ppo-small ppo-wide a2c ppo-mujoco ppo-atari dqn sac td3 sac-small".split()  # noqa: SIM905
+LABELS = {
+    "ppo-small": "PPO, CartPole, 8 envs",
+    "ppo-wide": "PPO, CartPole, 64 envs",
+    "a2c": "A2C, CartPole",
+    "ppo-mujoco": "PPO, HalfCheetah",
+    "ppo-atari": "PPO, Pong",
+    "dqn": "DQN, CartPole",
+    "sac": "SAC, 256-wide layers",
+    "td3": "TD3, 256-wide layers",
+    "sac-small": "SAC, 64-wide layers",
+}
+NAMES = list(LABELS)
 PEERS = {"SB3": "stable-baselines3", "SBX": "sbx-rl", "rl_games": "rl-games"}  # Their packages.
 SAME_ENVS, BF16, RELEASE = "fastrl on SB3's envs", "fastrl in bf16", "the release"
 
@@ -103,11 +114,11 @@ def draw_chart(results: Results, path: Path) -> None:
         drawn = axes.barh(rows, ratios, 0.4, color=colour, label=label)
         axes.bar_label(drawn, fmt="{:.1f}x", padding=3, fontsize=8)
     axes.axvline(1, color="#495057", lw=1, label="Stable-Baselines3 (SB3)")
-    axes.set_yticks(range(len(results)), list(results))
+    axes.set_yticks(range(len(results)), [LABELS[name] for name in results])
     axes.invert_yaxis()
     axes.set_xlabel("Training steps per second, as a multiple of SB3's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="right", bbox_to_anchor=(1, 0.6), fontsize=9)
+    axes.legend(frameon=False, loc="right", bbox_to_anchor=(1, 0.55), fontsize=9)
     canvas.savefig(path, dpi=130)
 
 

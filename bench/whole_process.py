@@ -113,16 +113,24 @@ def race_rows(race: Race, contenders: list[str], seeds: int, *, tiny: bool) -> l
                 cache.mkdir(exist_ok=True)
                 settings = tiny_settings(name, race) if tiny else {}
                 reports[name].append(launch(name, race, seed, cache, **settings))
+                # A race can take an hour, and its rows come only at its end.
+                print(f"{race.env}, seed {seed}, {name}: {reports[name][-1]}", file=sys.stderr)
 
     def figure(name: str, key: str) -> Figure:
         return Figure([report[key] for report in reports[name]])
+
+    def times_as_long(name: str, ours: str) -> str:
+        if name in (FASTRL, SAME_ENVS) or ours not in reports:
+            return ""
+        return f"{figure(name, 'seconds').median / figure(ours, 'seconds').median:.1f}"
 
     return [
         [
             f"{race.algo} {race.env} to {race.target:,}" if name == FASTRL else "",
             name,
             f"{figure(name, 'seconds'):.1f}",
-            f"{figure(name, 'seconds').median / figure(FASTRL, 'seconds').median:.2f}",
+            times_as_long(name, SAME_ENVS) if name in SB3 else "",
+            times_as_long(name, FASTRL),
             "" if name in SB3 else f"{figure(name, 'start'):.2f}",
             f"{figure(name, 'steps').median:,.0f}",
             f"{sum(report['reached'] for report in reports[name])} of {seeds}",
@@ -158,7 +166,8 @@ def main() -> None:
     compileall.compile_dir(Path(__file__).parents[1] / "fastrl", quiet=1)
 
     print_conditions("torch", "envpool", *["stable-baselines3"] * with_sb3)
-    header = ["Race", "Contender", "Seconds to the target", "Times as long as fastrl"]
+    header = ["Race", "Contender", "Seconds to the target"]
+    header += ["Times as long as fastrl on the same envs", "Times as long as fastrl on EnvPool"]
     header += ["Seconds from imports to the first step", "Steps", "Seeds that got there"]
     tables = (race_rows(race, contenders, seeds, tiny=arguments.tiny) for race in races)
     print_table(header, itertools.chain.from_iterable(tables))

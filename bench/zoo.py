@@ -78,6 +78,8 @@ SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
 
 def translated(algo: str, config: dict[str, Any]) -> dict[str, Any]:
     """A config of fastrl's in SB3's words. It has no value normaliser, so rewards are scaled."""
+    if algo == "sac" and (config["num_envs"], config["n_step"]) != (1, 1):
+        raise SystemExit("SB3's SAC is matched only for one env and one-step returns")
     lr, activations = config["lr"], {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
     policy = {"net_arch": config["hidden"], "activation_fn": activations[config["activation"]]}
     settings = {
