@@ -8,10 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from fastrl.runs.progress import describe_progress
+from fastrl.runs.progress import SECONDS_PER_FRAME, describe_progress
 from fastrl.runs.run import Run
-
-_SECONDS_PER_FRAME = 0.25
 
 
 class NotebookBar:
@@ -47,11 +45,11 @@ class NotebookBar:
             ticker.join()
             self._seconds = time.monotonic() - self._began
             # A loop of short calls would send more frames than Jupyter lets through.
-            if time.monotonic() - self._drawn_at >= _SECONDS_PER_FRAME:
+            if time.monotonic() - self._drawn_at >= SECONDS_PER_FRAME:
                 self._draw()
 
     def _tick(self, has_ended: threading.Event) -> None:
-        while not has_ended.wait(_SECONDS_PER_FRAME):
+        while not has_ended.wait(SECONDS_PER_FRAME):
             self._seconds = time.monotonic() - self._began
             self._draw()
 

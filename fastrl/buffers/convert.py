@@ -100,10 +100,15 @@ def as_reals(name: str, value: Any) -> Array:
     """Plain float32 or float64, in the shape given."""
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.flags.carray:
         return value
+    return as_plain(as_numbers(name, value), _FLOAT64)
+
+
+def as_numbers(name: str, value: Any) -> Array:
+    """Bools, integers or floats, in the dtype given."""
     array = as_array(name, value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
-    return as_plain(array, _FLOAT64)
+    return array
 
 
 def require_one_each(name: str, values: Any, indices_name: str, indices: Any) -> None:

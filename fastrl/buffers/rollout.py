@@ -6,7 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fastrl.buffers.convert import as_array, as_count, as_rounded, refuse_tuple_of_arrays
+from fastrl.buffers.convert import (
+    as_count,
+    as_numbers,
+    as_rounded,
+    refuse_tuple_of_arrays,
+)
 from fastrl.buffers.memory import require_memory
 from fastrl.spec import Array
 
@@ -126,12 +131,9 @@ class RolloutBuffer:
         return _zeros(rows, self.horizon)
 
 
-def _as_numbers(name: str, value: Any) -> Array:
+def _as_field(name: str, value: Any) -> Array:
     refuse_tuple_of_arrays(name, value)
-    array = as_array(name, value)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
-    return array
+    return as_numbers(name, value)
 
 
 def _as_rows(step: Mapping[str, Any], num_envs: int, prefix: str) -> dict[str, Any]:
@@ -142,7 +144,7 @@ def _as_rows(step: Mapping[str, Any], num_envs: int, prefix: str) -> dict[str, A
         if isinstance(value, Mapping):
             rows[key] = _as_rows(value, num_envs, f"{prefix}{key}.")
             continue
-        array = _as_numbers(f"{prefix}{key}", value)
+        array = _as_field(f"{prefix}{key}", value)
         if key == "reward" and array.dtype.kind != "f":  # A first reward of 0 is a real number too.
             array = array.astype(np.float32)
         if num_envs == 1 and array.shape[:1] != (1,):
@@ -194,7 +196,7 @@ def _write(fields: dict[str, Any], step: Any, time: int, prefix: str) -> None:
 
 
 def _converted(name: str, value: Any, storage: Array) -> Array:
-    array, shape = _as_numbers(name, value), storage.shape[1:]
+    array, shape = _as_field(name, value), storage.shape[1:]
     if shape not in (array.shape, (1, *array.shape)):
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
     converted = as_rounded(name, array, storage.dtype)

@@ -17,10 +17,9 @@ from fastrl.config.settings import NONE
 from fastrl.distributed.torchrun.collectives import is_follower
 from fastrl.experiments import run_process
 from fastrl.experiments.run_pool import Show
-from fastrl.runs.progress import describe_progress
+from fastrl.runs.progress import SECONDS_PER_FRAME, describe_progress
 from fastrl.runs.run import Callback, Run
 
-_SECONDS_PER_FRAME = 0.25
 _SECONDS_PER_PLAIN_LINE = 2.0
 _RUNS_SHOWN = 3
 
@@ -79,7 +78,7 @@ class _Display(Callback):
     def _tick(self, run: Run) -> None:
         """By the clock, since a slow run may go minutes between rows of metrics."""
         start, is_plain = time.monotonic(), self._bar.disable
-        while not self._ended.wait(_SECONDS_PER_PLAIN_LINE if is_plain else _SECONDS_PER_FRAME):
+        while not self._ended.wait(_SECONDS_PER_PLAIN_LINE if is_plain else SECONDS_PER_FRAME):
             status = describe_progress(
                 run.steps,
                 run.config.steps,

@@ -21,12 +21,16 @@ from fastrl.config.topics import by_topic
 from fastrl.errors import UsageError, env_only_in_file, unknown_name
 from fastrl.user_code import import_function
 
+if TYPE_CHECKING:
+    from fastrl.runs.job import Job
+
 EnvOptions = Annotated[
     tuple[str, ...],
     tyro.conf.arg(metavar="KEY=VALUE", help="Keyword arguments for making the env."),
 ]
-if TYPE_CHECKING:
-    from fastrl.runs.job import Job
+TrainedEncoder = Annotated[
+    str | None, tyro.conf.arg(help="module:name of the encoder that the run was trained with.")
+]
 
 
 def parse(schema: type, arguments: list[str], prog: str) -> Any:

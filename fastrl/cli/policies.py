@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import FlagCreatePairsOff, Positional, arg
 
-from fastrl.cli.flags import EnvOptions, env_options, named_function, parse
+from fastrl.cli.flags import EnvOptions, TrainedEncoder, env_options, named_function, parse
 from fastrl.errors import UsageError
 
 if TYPE_CHECKING:
@@ -36,8 +36,7 @@ class PlayFlags:
     env: str | None = None
     """Play in this env instead. A run on your own env needs it named again."""
     env_option: EnvOptions = ()
-    encoder: str | None = None
-    """module:name of the encoder that the run was trained with."""
+    encoder: TrainedEncoder = None
     against: Annotated[str | None, arg(metavar="random|RUN")] = None
     """In self-play, the opponent: a random player, which is the default, or a run's policy."""
 
@@ -226,8 +225,7 @@ class _ExportFlags:
     """The file to write, such as policy.onnx or policy.h."""
     checkpoint: Literal["last", "best"] = "last"
     """The policy at the end, or at its best periodic evaluation."""
-    encoder: str | None = None
-    """module:name of the encoder that the run was trained with."""
+    encoder: TrainedEncoder = None
     float32: FlagCreatePairsOff[bool] = False
     """For an ONNX runtime that has no float64. A C header never uses it."""
 

@@ -9,6 +9,7 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from fastrl.cli.flags import (
     EnvOptions,
     JobFlags,
+    TrainedEncoder,
     flag_help,
     given_settings,
     named_functions,
@@ -106,8 +107,7 @@ class _ResumeFlags:
     env: str | None = None
     """A run on your own env needs it named again."""
     env_option: EnvOptions = ()
-    encoder: str | None = None
-    """module:name of the encoder that the run was trained with."""
+    encoder: TrainedEncoder = None
     goal_reward: str | None = None
     """module:name of the goal reward that the run was trained with."""
 

@@ -15,9 +15,9 @@ from fastrl.collect.weights import PolicyCopy
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.config.on_policy import RolloutConfig
 from fastrl.envs import Envs, Step
+from fastrl.envs.batch import OUTCOME_FIELDS
 from fastrl.spec import Array, Observations
 
-_OUTCOMES = Step._fields[1:]
 # Long enough to even out step times and to spread the cost of handing over the weights.
 _LEAST_ROUND_STEPS = 16
 
@@ -73,7 +73,7 @@ class AsyncRolloutCollector(AsyncCollector[RolloutBuffer, Observations]):
 
     def store(self, envs: Array, numbers: Array, step: Step) -> None:
         rows, next_rows = self._rows(envs, numbers), self._rows(envs, numbers + 1)
-        for name, values in zip(_OUTCOMES, step[1:], strict=True):
+        for name, values in zip(OUTCOME_FIELDS, step[1:], strict=True):
             self._fields[name][rows] = values
         for key, storage in self._obs.items():
             storage[next_rows] = self.envs.latest_obs[key]

@@ -59,7 +59,10 @@ class RunConfig:
     )
     env_option: dict[str, Any] = setting({}, "Keyword arguments for making the env.")
     max_episode_steps: int | None = setting(
-        None, "Time limit of an episode; none keeps the env's own.", low=1, high=2**31 - 1
+        None,
+        "Truncate episodes after this many steps; none keeps the env's own limit.",
+        low=1,
+        high=2**31 - 1,
     )
     history: int = setting(1, "Show the policy the last k observations.", low=1, high=256)
     env_workers: int | None = setting(
@@ -144,7 +147,11 @@ class RunConfig:
         None, "Stop once an evaluation's mean return reaches this."
     )
     time_limit: float | None = setting(
-        None, "Stop after this many seconds. Resuming restarts the clock.", above=0, high=1e9
+        None,
+        "Stop training after this many seconds; for episodes, see max_episode_steps. "
+        "Resuming restarts the clock.",
+        above=0,
+        high=1e9,
     )
     eval_every: int | None = setting(
         None, "Steps between evaluations, by default a tenth of the run; 0 turns them off.", low=0

@@ -136,6 +136,13 @@ class Layers:
         """As the user gave it, or None."""
         return self.keywords.get(name, self.file.settings.get(name))
 
+    def _number_of(self, name: str) -> float | None:
+        """None if the user gave none, or a wrong one, which `config` reports in its turn."""
+        with suppress(UsageError):
+            setting = settings_of(find_algorithm(self.algo).config)[name]
+            return setting.convert(self._value_of(name))
+        return None
+
     def _is_on(self, option: str) -> bool:
         return str(self._value_of(option)).casefold() not in (NONE, "false")
 
@@ -161,20 +168,15 @@ class Layers:
         if self.given & IN_REWARD_UNITS:
             table.pop("normalize_reward", None)
         table |= self._implied(table)
-        if "learn_inner_lr" in table and self._value_of("inner_steps") in (0, "0"):
+        if "learn_inner_lr" in table and self._number_of("inner_steps") == 0:
             del table["learn_inner_lr"]  # It would have nothing to learn from.
-        steps = self._value_of("steps")
-        if "learning_starts" in table and steps is not None:
+        if (self._number_of("steps") or math.inf) <= table.get("learning_starts", 0):
+            # The run would end within the preset's warm-up, having learned nothing.
             declared = settings_of(find_algorithm(self.algo).config)
-            with suppress(UsageError):  # Which is raised in its turn.
-                if (
-                    declared["steps"].convert(steps) <= table["learning_starts"]
-                ):  # Or none would learn.
-                    table["learning_starts"] = declared["learning_starts"].default
+            table["learning_starts"] = declared["learning_starts"].default
         if "init_from" in self.given and "normalize_obs" in self.inherited:
-            table["normalize_obs"] = (
-                None  # The default preset may have chosen it for those weights.
-            )
+            # The default preset may have chosen it for those weights.
+            table["normalize_obs"] = None
         return {name: self.inherited.get(name, value) for name, value in table.items()}
 
 

@@ -48,8 +48,8 @@ class MemorySettings:
     )
     sequence_length: int | None = setting(
         None,
-        "With memory, the steps in a row that are learned from; by default 32, or as much less "
-        "as cuts the horizon evenly.",
+        "With memory, the steps in each training sequence. By default the horizon is cut "
+        "evenly into sequences of at most 32.",
         low=1,
         high=MAX_SEQUENCE_LENGTH,
     )
@@ -83,7 +83,7 @@ class ReplayMemorySettings(MemorySettings):
 
     sequence_length: int | None = setting(
         None,
-        "With memory, the steps in a row that are learned from; by default 16, or a larger n_step.",
+        "With memory, the steps in each training sequence; by default 16, or a larger n_step.",
         low=1,
         high=MAX_SEQUENCE_LENGTH,
     )

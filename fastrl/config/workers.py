@@ -26,7 +26,10 @@ class WorkerSettings:
     """A mixin for algorithms that can collect on Ray workers."""
 
     workers: int = setting(
-        0, "Ray workers that share out num_envs; 0 uses no Ray.", low=0, high=MAX_WORKERS
+        0,
+        "Ray workers that share out num_envs; 0 uses no Ray. For local processes, see env_workers.",
+        low=0,
+        high=MAX_WORKERS,
     )
     ray_address: str | None = setting(
         None, "HOST:PORT of the Ray cluster for the workers; none starts one on this machine."

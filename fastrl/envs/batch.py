@@ -27,6 +27,9 @@ class Step(NamedTuple):
     valid: Array  # False on the reset row that follows an episode's end.
 
 
+OUTCOME_FIELDS = Step._fields[1:]  # All but the observations.
+
+
 class Watcher(Protocol):
     """Sees each step, in the thread that takes it. It changes none of the arrays."""
 

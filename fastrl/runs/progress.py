@@ -3,6 +3,8 @@
 import datetime
 from collections.abc import Mapping
 
+SECONDS_PER_FRAME = 0.25  # Of a display that redraws the line.
+
 
 def describe_progress(
     steps: int, total: int, latest: Mapping[str, float], *, taken: int, seconds: float

@@ -146,6 +146,20 @@ def test_every_preset_is_valid_and_names_something_real(algo):
         assert "memory" not in presets[name], "programs that call act(obs) would break"
 
 
+@pytest.mark.parametrize("preset", sorted(presets_of("bc").keys() & presets_of("ppo").keys()))
+def test_a_clone_has_the_network_of_ppos_preset_so_that_ppo_can_go_on_from_it(preset):
+    clone, ppo = (Layers(algo=algo, keywords={}).config(preset) for algo in ("bc", "ppo"))
+    for name in "hidden", "activation", "normalize_obs":
+        assert getattr(clone, name) == getattr(ppo, name)
+
+
+@pytest.mark.parametrize("none", [0, "0", 0.0, "0.0"])
+def test_a_preset_learns_no_inner_rate_without_inner_steps(none):
+    presets = [name for name, table in presets_of("maml").items() if table.get("learn_inner_lr")]
+    config = Layers(algo="maml", keywords={"inner_steps": none}).config(presets[0])
+    assert not config.learn_inner_lr
+
+
 def test_an_env_gets_its_own_preset_or_a_patterns_or_its_familys_and_no_mixture():
     def steps(algo, env, family=None):
         return presets_of(algo).get(preset_for(algo, env, family), {}).get("steps")

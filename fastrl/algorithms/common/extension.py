@@ -117,7 +117,8 @@ class Extension:
         if "intrinsic_reward" in self._own and _sums_rewards(learner.config):
             raise UsageError(
                 f"the intrinsic_reward of {self._name} needs n_step=1, since the replay buffer "
-                "keeps no observations from within a sum of several rewards"
+                "keeps no observations from within a sum of several rewards; some presets set "
+                "n_step higher, so pass n_step=1"
             )
         self._knobs = Knobs(place, progress=0.0)
         learner.progress = self._knobs.progress

@@ -13,10 +13,9 @@ from fastrl.collect.memory import memory_extras
 from fastrl.collect.synchronous import add_step
 from fastrl.config.off_policy import OffPolicyConfig
 from fastrl.envs import Envs, Step
+from fastrl.envs.batch import OUTCOME_FIELDS
 from fastrl.saved import Saved
 from fastrl.spec import Array, Observations
-
-_OUTCOMES = Step._fields[1:]
 
 
 class AgentCollector(Collector[Out, Result]):
@@ -84,7 +83,7 @@ class AgentRolloutCollector(AgentCollector[RolloutBuffer, Observations]):
         filled = np.zeros(out.num_envs, np.int64)
         for stored, carried in self._moves_of(out):
             stored[0] = carried
-        for name in _OUTCOMES:
+        for name in OUTCOME_FIELDS:
             out[name][:] = 0
         while filled.max() < out.horizon:
             self._tend_pool()
