@@ -72,13 +72,18 @@ def ratio(outcomes: Outcomes, name: str, other: str) -> float:
     return outcomes[name].rate.median / outcomes[other].rate.median
 
 
+def compared(peers: Sequence[str]) -> list[tuple[str, str]]:
+    """Pairs of ours and a peer. rl_games steps EnvPool itself."""
+    pairs = ((ours, peer) for peer in peers for ours in ("fastrl", SAME_ENVS))
+    return [pair for pair in pairs if pair != (SAME_ENVS, "rl_games")]
+
+
 def throughput_row(workload: str, outcomes: Outcomes, peers: Sequence[str]) -> list[str]:
     names = "fastrl", SAME_ENVS, *peers
     rates = [f"{outcomes[name].rate:,.0f}" if name in outcomes else "" for name in names]
     ratios = [
         f"{ratio(outcomes, ours, peer):.1f}" if peer in outcomes else ""
-        for peer in peers
-        for ours in ("fastrl", SAME_ENVS)
+        for ours, peer in compared(peers)
     ]
     return [f"`{workload}`", *rates, *ratios, f"{outcomes['fastrl'].peak_mb:,.0f}"]
 
@@ -159,7 +164,7 @@ def main() -> None:
         require_same_work(name, results[name])
         return throughput_row(name, results[name], peers)
 
-    ratios = (f"Times {peer}{envs}" for peer in peers for envs in ("", ", on SB3's envs"))
+    ratios = map(" / ".join, compared(peers))
     header = ["Steps/s", "fastrl", SAME_ENVS, *peers, *ratios, "Peak MB"]
     print_table(header, map(row, arguments.workloads))
     print_beside(results, BF16, "fastrl")
