@@ -1,7 +1,6 @@
 """What async collection gains: on uneven step times, and on MuJoCo beside EnvPool alone."""
 
 import argparse
-import tempfile
 import time
 from functools import partial
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import gymnasium
 from arena import Contender, compete
 from measure import print_conditions, print_table, rates_of
+from trainers import timed_ppo
 
-import fastrl
 from fastrl.runs.machine import usable_cores
 
 MODES = "sync", "async"
@@ -34,18 +33,12 @@ class UnevenSteps(gymnasium.Wrapper):
         return super().step(action)
 
 
-def train(env: Any, **settings: Any) -> tuple[int, float]:
-    quiet = {"eval_every": 0, "eval_episodes": 1, "checkpoint_every": 0, "log_every": 10**9}
-    with tempfile.TemporaryDirectory() as out:
-        summary = fastrl.train("ppo", env, out=out, preset="none", **quiet, **settings).summary
-    return summary["env_steps"], summary["train_seconds"]
-
-
 def uneven_row(sleeps: bool, settings: dict[str, Any], *, tiny: bool) -> list[str]:
     workers = settings["num_envs"] if sleeps else min(usable_cores(), settings["num_envs"])
     env = partial(UnevenSteps, sleeps)
     runs = {
-        mode: partial(train, env, collect=mode, env_workers=workers, **settings) for mode in MODES
+        mode: partial(timed_ppo, env, collect=mode, env_workers=workers, **settings)
+        for mode in MODES
     }
     rates = rates_of(runs, tiny=tiny)
     return [

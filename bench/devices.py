@@ -7,6 +7,7 @@ import torch
 from arena import Contender, compete, tiny_settings
 from measure import print_conditions, print_table
 from trainers import Workload
+from training import ratio
 
 from fastrl.cuda import missing
 
@@ -36,7 +37,7 @@ def contenders(name: str, *, tiny: bool) -> dict[str, Contender]:
 def row_of(name: str, rounds: int, *, tiny: bool) -> list[str]:
     outcomes = compete(contenders(name, tiny=tiny), rounds, tiny=tiny)
     rates = [f"{outcomes[each].rate:,.0f}" if each in outcomes else "" for each in COLUMNS]
-    leads = [outcomes[ours].rate.median / outcomes[other].rate.median for ours, other in RATIOS]
+    leads = [ratio(outcomes, ours, other) for ours, other in RATIOS]
     return [f"`{name}`", *rates, *(f"{lead:.1f}" for lead in leads)]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 from measure import print_conditions, print_table, rates_of
+from trainers import timed_ppo
 
 import fastrl
 
@@ -14,21 +15,11 @@ MODES = "sync", "async"
 SHOWN_LENGTHS = 1, 2, 5, 10
 
 
-def train(algo: str, **settings: Any) -> fastrl.Run:
-    with tempfile.TemporaryDirectory() as out:
-        return fastrl.train(algo, "CartPole-v1", out=out, preset="none", **settings)
-
-
 def throughput_row(num_envs: int, rollout: int, tiny: bool, settings: dict[str, Any]) -> list[str]:
     """Every width learns from rollouts of one size, so only collecting differs."""
-    quiet = {"eval_every": 0, "eval_episodes": 1, "checkpoint_every": 0, "log_every": 10**9}
     shape = {"num_envs": num_envs, "horizon": rollout // num_envs}
-
-    def timed(mode: str) -> tuple[int, float]:
-        summary = train("ppo", collect=mode, **quiet, **shape, **settings).summary
-        return summary["env_steps"], summary["train_seconds"]
-
-    rates = rates_of({mode: partial(timed, mode) for mode in MODES}, tiny=tiny)
+    timed = partial(timed_ppo, "CartPole-v1", **shape, **settings)
+    rates = rates_of({mode: partial(timed, collect=mode) for mode in MODES}, tiny=tiny)
     return [f"{num_envs:,}", *(f"{rates[mode]:,.0f}" for mode in MODES)]
 
 
@@ -46,7 +37,9 @@ class MemoryWatch(fastrl.Callback):
 def memory_row(algo: str, mode: str, usual: int, settings: dict[str, Any]) -> list[str]:
     """With the logging, evaluation and checkpoints of any run."""
     watch = MemoryWatch()
-    train(algo, collect=mode, steps=10 * usual, callbacks=[watch], **settings)
+    settings = settings | {"collect": mode, "steps": 10 * usual, "callbacks": [watch]}
+    with tempfile.TemporaryDirectory() as out:
+        fastrl.train(algo, "CartPole-v1", out=out, preset="none", **settings)
     sizes = (f"{watch.at(length * usual):,.1f}" for length in SHOWN_LENGTHS)
     return [f"{algo.upper()}, {mode}, {10 * usual:,} steps", *sizes]
 

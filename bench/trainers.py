@@ -82,6 +82,14 @@ def fastrl_trainer(
     return train
 
 
+def timed_ppo(env: Any, **settings: Any) -> tuple[int, float]:
+    """The steps and seconds of a run that has no preset, and only trains."""
+    quiet = {"eval_every": 0, "eval_episodes": 1, "checkpoint_every": 0, "log_every": 10**9}
+    with tempfile.TemporaryDirectory() as out:
+        summary = fastrl.train("ppo", env, out=out, preset="none", **quiet, **settings).summary
+    return summary["env_steps"], summary["train_seconds"]
+
+
 def envpool_alone(workload: Workload, threads: int, *, batches: int) -> Trainer:
     """Steps with actions like those of an untrained policy, and learns nothing.
 

@@ -120,8 +120,6 @@ def race_rows(race: Race, contenders: list[str], seeds: int, *, tiny: bool) -> l
         return Figure([report[key] for report in reports[name]])
 
     def times_as_long(name: str, ours: str) -> str:
-        if name in (FASTRL, SAME_ENVS) or ours not in reports:
-            return ""
         return f"{figure(name, 'seconds').median / figure(ours, 'seconds').median:.1f}"
 
     return [
@@ -130,7 +128,7 @@ def race_rows(race: Race, contenders: list[str], seeds: int, *, tiny: bool) -> l
             name,
             f"{figure(name, 'seconds'):.1f}",
             times_as_long(name, SAME_ENVS) if name in SB3 else "",
-            times_as_long(name, FASTRL),
+            "" if name in (FASTRL, SAME_ENVS) else times_as_long(name, FASTRL),
             "" if name in SB3 else f"{figure(name, 'start'):.2f}",
             f"{figure(name, 'steps').median:,.0f}",
             f"{sum(report['reached'] for report in reports[name])} of {seeds}",
