@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from measure import Figure, alternate, print_conditions, print_table
+from measure import LEAST_SECONDS, Figure, alternate, print_conditions, print_table
 
 from fastrl.api.training import make_job
 from fastrl.distributed.ray.connection import connected
@@ -75,7 +75,7 @@ def measure(algo: str, seconds: float, rounds: int, compile: str) -> dict[str, s
         remote = loop_of(closing, algo, compile=compile, workers=1)
         sent, returned = bytes_per_step(remote)
         intakes: list[float] = []
-        update = update_seconds_per_step(local, 3 * seconds)
+        update = update_seconds_per_step(local, seconds)
         contenders = {
             "local": partial(steps_per_second, local, seconds, []),
             "remote": partial(steps_per_second, remote, seconds, intakes),
@@ -99,7 +99,7 @@ def measure(algo: str, seconds: float, rounds: int, compile: str) -> dict[str, s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
-    sizes = (0.05, 1, "off") if parser.parse_args().tiny else (1.0, 9, "auto")
+    sizes = (0.05, 1, "off") if parser.parse_args().tiny else (LEAST_SECONDS, 3, "auto")
     print_conditions("ray", "envpool", "torch")
     with connected(None, cpus=1):
         columns = {algo: measure(algo, *sizes) for algo in WORKLOADS}
