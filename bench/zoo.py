@@ -111,8 +111,11 @@ def train_to(
     settings = (translated(algo, config) if config else SETTINGS[algo, env]) | changes
     torch.set_num_threads(settings.pop("threads", 1))
     steps = settings.pop("steps")
-    envs = make_vec_env(env, settings.pop("n_envs", 1))
-    eval_envs = make_vec_env(env, episodes, seed=1000 + seed)
+    # SB3 asks for "rgb_array" by default. LunarLander then simulates its exhaust's particles too,
+    # which makes its steps many times slower than those that fastrl takes.
+    unrendered = {"render_mode": None}
+    envs = make_vec_env(env, settings.pop("n_envs", 1), env_kwargs=unrendered)
+    eval_envs = make_vec_env(env, episodes, seed=1000 + seed, env_kwargs=unrendered)
     obs, rewards = (settings.pop(f"normalize_{each}", False) for each in ("obs", "reward"))
     if obs or rewards:
         envs = VecNormalize(envs, norm_obs=obs, norm_reward=rewards, gamma=settings["gamma"])
