@@ -112,7 +112,7 @@ def train_to(
     torch.set_num_threads(settings.pop("threads", 1))
     steps = settings.pop("steps")
     # SB3 asks for "rgb_array" by default. LunarLander then simulates its exhaust's particles too,
-    # which makes its steps many times slower than those that fastrl takes.
+    # which makes its steps several times as slow as those that fastrl takes.
     unrendered = {"render_mode": None}
     envs = make_vec_env(env, settings.pop("n_envs", 1), env_kwargs=unrendered)
     eval_envs = make_vec_env(env, episodes, seed=1000 + seed, env_kwargs=unrendered)
