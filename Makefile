@@ -47,7 +47,7 @@ release: .release/$(RELEASE)
 
 .venv/prepared: constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) torch scikit-build-core pybind11 ninja
+	$(PIP) torch scikit-build-core pybind11 cmake ninja
 	touch $@
 
 # Editable, so that changes to Python apply at once; changes to C++ rebuild what they touch.
