@@ -60,7 +60,7 @@ def training_rate(steps: int, **settings: Any) -> float:
 def print_speed(rounds: int, tiny: bool) -> None:
     rate = partial(training_rate, 10 if tiny else 24_000)
     contenders = {
-        "The bare env, in one process": partial(bare_rate, 0.1 if tiny else 5),
+        "The env alone, in one process": partial(bare_rate, 0.1 if tiny else 5),
         "PPO with a central critic": rate,
         "With `--no-central-critic`": partial(rate, central_critic=False),
         "With `--env-workers 2`": partial(rate, env_workers=2),
@@ -68,7 +68,7 @@ def print_speed(rounds: int, tiny: bool) -> None:
     rates = alternate(dict(list(contenders.items())[:2]) if tiny else contenders, rounds)
     bare = next(iter(rates.values())).median
     rows = ([name, f"{each:,.0f}", f"{each.median / bare:.2f}"] for name, each in rates.items())
-    print_table(["simple_spread", "Steps/s", "Times the bare env"], rows)
+    print_table(["simple_spread", "Steps/s", "Times the env alone"], rows)
 
 
 def spread_return(seed: int, settings: dict[str, Any], episodes: int) -> float:

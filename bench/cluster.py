@@ -82,17 +82,20 @@ def measure(algo: str, seconds: float, rounds: int, compile: str) -> dict[str, s
         }
         rates = alternate(contenders, rounds)
     intake, delivered = Figure([1e6 * each for each in intakes]), rates["remote"].median
+    by_receiving = 1e6 / intake.median / delivered
+    by_learning = 1 / (intake.median / 1e6 + update) / delivered
+    by_link = 1.25e9 / max(sent, returned) / delivered
     return {
-        "In process, steps/s": f"{rates['local']:,.0f}",
-        "One worker, steps/s": f"{rates['remote']:,.0f}",
-        "Ratio": f"{delivered / rates['local'].median:.0%}",
-        "Bytes per step, to the learner": f"{sent:,.0f}",
-        "Bytes per step, of weights": f"{returned:,.0f}",
-        "Learner's CPU per step: intake, µs": f"{intake:.2f}",
-        "Learner's CPU per step: updates, µs": f"{1e6 * update:.1f}",
-        "Estimate: workers that intake allows": f"{1e6 / intake.median / delivered:,.0f}",
-        "Estimate: with these updates too": f"{1 / (intake.median / 1e6 + update) / delivered:.1f}",
-        "Estimate: that 10 Gbit/s allows": f"{1.25e9 / max(sent, returned) / delivered:,.0f}",
+        "Collecting in the learner's process, steps/s": f"{rates['local']:,.0f}",
+        "Collecting on one worker, steps/s": f"{rates['remote']:,.0f}",
+        "Worker / learner's process": f"{delivered / rates['local'].median:.0%}",
+        "Bytes per step, sent to the learner": f"{sent:,.0f}",
+        "Bytes per step, of weights sent to the worker": f"{returned:,.0f}",
+        "Learner's CPU time per step to receive data, µs": f"{intake:.2f}",
+        "Learner's CPU time per step to update, µs": f"{1e6 * update:.1f}",
+        "Estimate: workers that one learner core can receive from": f"{by_receiving:,.0f}",
+        "Estimate: the same, if that core also updates": f"{by_learning:.1f}",
+        "Estimate: workers that a 10 Gbit/s link can carry": f"{by_link:,.0f}",
     }
 
 

@@ -7,7 +7,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-from measure import print_conditions, print_table
+from measure import FIRST_SEED, held_out_seeds, print_conditions, print_table
 from own_envs import CHECKED_ON, TUNED_ON
 
 import fastrl
@@ -37,27 +37,28 @@ def score(algo: str, env: type, preset: str, seed: int, tiny: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102])
+    parser.add_argument("--seeds", type=int, default=3, help=f"how many, from {FIRST_SEED} on")
     parser.add_argument("--tuned", action="store_true", help="the envs that it was tuned on")
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
     arguments = parser.parse_args()
     print_conditions("torch")
     envs = TUNED_ON if arguments.tuned else CHECKED_ON
-    seeds = arguments.seeds[:1] if arguments.tiny else arguments.seeds
+    seeds = held_out_seeds(1 if arguments.tiny else arguments.seeds)
 
     with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
 
-        def cell(algo: str, env: type) -> str:
+        def cells(algo: str, env: type) -> list[str]:
             runs = [
                 [pool.submit(score, algo, env, preset, seed, arguments.tiny) for seed in seeds]
                 for preset in ("none", "auto")
             ]
             without, default = ([run.result() for run in side] for side in runs)
-            medians = (f"{statistics.median(side):,.4g}" for side in (without, default))
-            return f"{' → '.join(medians)} ({min(default):,.4g})"
+            scores = statistics.median(without), statistics.median(default), min(default)
+            return [env.__name__, algo.upper(), *(f"{each:,.4g}" for each in scores)]
 
-        rows = ([env.__name__, *(cell(algo, env) for algo in SETTINGS)] for env in envs)
-        print_table(["No preset → default (its worst seed)", *SETTINGS], rows)
+        header = ["Problem", "Algorithm", "Median with no preset", "Median with `default`"]
+        header += ["Worst seed with `default`"]
+        print_table(header, (cells(algo, env) for env in envs for algo in SETTINGS))
 
 
 if __name__ == "__main__":

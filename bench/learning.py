@@ -9,7 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from learning_rows import FAMILIES, PRESETS, VARIANTS, Row
+from learning_rows import FAMILIES, PRESETS, UNCHARTED, VARIANTS, Row
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from measure import held_out_seeds, print_conditions, print_table
@@ -21,10 +21,11 @@ from fastrl.runs.folder import RunFolder
 from fastrl.runs.machine import usable_cores
 
 COLUMNS = ["Preset", "Steps", "Seeds", "Median", "Worst seed"]
+FIRST_LOGGED = "First logged training return"
 TABLES = [
     (PRESETS, [*COLUMNS, "Published"]),
     (VARIANTS, COLUMNS),
-    (FAMILIES, [*COLUMNS, "At first"]),
+    (FAMILIES, [*COLUMNS, FIRST_LOGGED]),
 ]
 TINY = {"steps": 100, "compile": "off", "eval_episodes": 1, "max_episode_steps": 50}
 
@@ -47,7 +48,7 @@ def cells_of(row: Row, runs: list[Path]) -> dict[str, str]:
         "Seeds": str(len(runs)),
         "Median": f"{statistics.median(scores):{form}}",
         "Worst seed": f"{min(scores):{form}}",
-        "At first": f"{statistics.median(first_logged):{form}}" if first_logged else "",
+        FIRST_LOGGED: f"{statistics.median(first_logged):{form}}" if first_logged else "",
         "Published": row.published,
     }
 
@@ -99,7 +100,7 @@ def main() -> None:
                 print_table(columns, (itemgetter(*columns)(each) for each in cells))
         if arguments.chart:
             plain = (row for row in PRESETS if row in started and not row.settings)
-            draw({row: runs_of(row) for row in plain}, arguments.chart)
+            draw({row: runs_of(row) for row in plain if row not in UNCHARTED}, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,12 @@
 
 from typing import Any, NamedTuple
 
+ASYNC = (("collect", "async"),)
+BF16 = (("precision", "bf16"),)
+RAINBOW = ("atoms", 21), ("noisy", True)
+TQC = (("quantiles", 25),)
+NAMES = {RAINBOW: "Rainbow", TQC: "TQC"}
+
 
 class Row(NamedTuple):
     algo: str
@@ -12,6 +18,8 @@ class Row(NamedTuple):
 
     @property
     def label(self) -> str:
+        if self.settings in NAMES:
+            return f"{NAMES[self.settings]} {self.env}"
         return " ".join([self.algo, self.env, *(f"{key}={value}" for key, value in self.settings)])
 
     @property
@@ -25,10 +33,8 @@ class Row(NamedTuple):
         return ".1f" if self.env == "Pong-v5" else ",.0f"
 
 
-ASYNC = (("collect", "async"),)
-BF16 = (("precision", "bf16"),)
-RAINBOW = ("atoms", 21), ("noisy", True)
-
+# The chart has too few colours for these.
+UNCHARTED = [Row(algo, "CartPole-v1") for algo in ("vpg", "trpo", "reps", "a3c")]
 PRESETS = [
     Row("ppo", "CartPole-v1", "500 at 100k"),
     Row("a2c", "CartPole-v1", "500 at 500k"),
@@ -42,16 +48,16 @@ PRESETS = [
     Row("ppo", "Pendulum-v1", "-172 at 100k"),
     *(Row(algo, "Pendulum-v1", "-152 at 20k") for algo in ("ddpg", "td3")),
     Row("sac", "Pendulum-v1", "-157 at 20k"),
-    Row("sac", "Pendulum-v1", settings=(("quantiles", 25),)),
+    Row("sac", "Pendulum-v1", settings=TQC),
     Row("xqc", "Pendulum-v1"),
     Row("ppo", "LunarLander-v3", "242 at 1M (v2)"),
     Row("dqn", "LunarLander-v3", "154 at 100k (v2)"),
-    Row("sac", "LunarLanderContinuous-v3", "260 at 500k (v2)"),
     *(Row(algo, "FetchReach-v4") for algo in ("ddpg", "sac")),
+    Row("ppo", "Hopper-v5", "2,410 at 1M (v3)"),
+    *UNCHARTED,
+    Row("sac", "LunarLanderContinuous-v3", "260 at 500k (v2)"),
     Row("ppo", "HalfCheetah-v5", "5,819 at 1M (v3); CleanRL 1,443 at 1M (v4)"),
     Row("td3", "HalfCheetah-v5", "CleanRL 9,583 at 1M (v4)", seeds=3),
-    Row("sac", "HalfCheetah-v5", "9,635 (CleanRL) to 11,321 at 1M (v4)", seeds=3),
-    Row("ppo", "Hopper-v5", "2,410 at 1M (v3)"),
     Row("ppo", "Walker2d-v5", "3,479 at 1M (v3)"),
     Row("ppo", "Pong-v5", "rl_games 20 at about 1.5M", seeds=1),
 ]
@@ -71,11 +77,10 @@ FAMILIES = [
     ]
 ]
 VARIANTS = [
-    *(Row(algo, "CartPole-v1") for algo in ("vpg", "trpo", "reps", "a3c")),
-    Row("ddpg", "FetchReach-v4", settings=(("her", None),)),
     *(Row(algo, "Pendulum-v1", settings=ASYNC) for algo in ("ppo", "sac")),
     Row("ppo", "LunarLander-v3", settings=ASYNC),
     Row("dqn", "LunarLander-v3", settings=ASYNC, seeds=3),
     *(Row(algo, "Pendulum-v1", settings=BF16) for algo in ("ppo", "sac")),
     Row("ppo", "LunarLander-v3", settings=BF16),
+    Row("ddpg", "FetchReach-v4", settings=(("her", None),)),
 ]

@@ -39,7 +39,7 @@ class Race(NamedTuple):
 
 PPO, DQN, PQN, SAC, XQC = (Contender(name, name) for name in ("ppo", "dqn", "pqn", "sac", "xqc"))
 RAINBOW = Contender("Rainbow", "dqn", learning_rows.RAINBOW)
-TQC = Contender("TQC", "sac", (("quantiles", 25),))
+TQC = Contender("TQC", "sac", learning_rows.TQC)
 OLD_DQN, OLD_SAC = (Contender(f"{algo} of 0.1.0", algo, is_release=True) for algo in ("dqn", "sac"))
 RACES = [
     Race("CartPole-v1", 475, 5_000, 5, [OLD_DQN, DQN, RAINBOW, PQN, PPO]),
@@ -48,8 +48,8 @@ RACES = [
     Race("HalfCheetah-v5", 10_000, 50_000, 3, [OLD_SAC, SAC]),
     Race("Ant-v5", 6_000, 100_000, 1, [XQC]),
     Race("Humanoid-v5", 6_000, 100_000, 1, [XQC]),
-    Race("Pong-v5", 18, 300_000, 1, [PQN, PPO]),
-    Race("Breakout-v5", 100, 500_000, 1, [PQN, PPO]),
+    Race("Pong-v5", 18, 300_000, 1, [PQN]),
+    Race("Breakout-v5", 100, 500_000, 1, [PQN]),
 ]
 
 
@@ -98,7 +98,8 @@ def row_of(race: Race, contender: Contender, seeds: int, **more: Any) -> list[st
         median, worst = (
             f"{x:,.2f}" if x < 10 else f"{x:,.0f}" for x in (statistics.median(spans), spans[-1])
         )
-        return (median if seeds == 1 else f"{median} ({worst})").replace("inf", "never")
+        cell = median if seeds == 1 else f"{median} ({worst})"
+        return cell.replace("inf", "Not reached")
 
     returns = [each["return"] for each in reports]
     worst = f" ({min(returns):,.0f})" if seeds > 1 else ""
@@ -136,8 +137,8 @@ def main() -> None:
     if arguments.tiny:  # Each contender once, in its first race.
         chosen, seeds, more = list({x[1]: x for x in reversed(chosen)}.values()), 1, TINY
     print_conditions("torch", "envpool")
-    header = ["Race", "Learner", "Seconds to the target", "The same from launch"]
-    header += ["Seconds to the preset's end", "Return there"]
+    header = ["Race", "Algorithm", "Seconds to the target", "The same from launch"]
+    header += ["Seconds for the whole preset", "Final return"]
     print_table(header, (row_of(race, each, seeds or race.seeds, **more) for race, each in chosen))
 
 

@@ -2,11 +2,12 @@
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import psutil
-from measure import print_conditions, print_table, rates_of
+from measure import Figure, print_conditions, print_table, rates_of
 from trainers import timed_ppo
 
 import fastrl
@@ -15,12 +16,23 @@ MODES = "sync", "async"
 SHOWN_LENGTHS = 1, 2, 5, 10
 
 
-def throughput_row(num_envs: int, rollout: int, tiny: bool, settings: dict[str, Any]) -> list[str]:
+def print_speeds(widths: Sequence[int], rollout: int, tiny: bool, settings: dict[str, Any]) -> None:
     """Every width learns from rollouts of one size, so only collecting differs."""
-    shape = {"num_envs": num_envs, "horizon": rollout // num_envs}
-    timed = partial(timed_ppo, "CartPole-v1", **shape, **settings)
-    rates = rates_of({mode: partial(timed, collect=mode) for mode in MODES}, tiny=tiny)
-    return [f"{num_envs:,}", *(f"{rates[mode]:,.0f}" for mode in MODES)]
+    timed = partial(timed_ppo, "CartPole-v1", **settings)
+    runs = {
+        f"{width} {mode}": partial(timed, num_envs=width, horizon=rollout // width, collect=mode)
+        for width in widths
+        for mode in MODES
+    }
+    rates = rates_of(runs, tiny=tiny)
+    unit = rates[f"{widths[1]} sync"].median
+
+    def multiple(width: int, mode: str) -> str:
+        return f"{Figure([rate / unit for rate in rates[f'{width} {mode}'].samples]):.2f}"
+
+    print(f"PPO on CartPole-v1, as multiples of {unit:,.0f} steps/s.\n")
+    rows = ([f"{width:,}", *(multiple(width, mode) for mode in MODES)] for width in widths)
+    print_table(["Envs", *MODES], rows)
 
 
 class MemoryWatch(fastrl.Callback):
@@ -57,11 +69,7 @@ def main() -> None:
     }
 
     print_conditions("torch", "envpool")
-    timed = {"steps": 15 * rollout, **ppo}
-    print_table(
-        ["PPO on CartPole-v1: envs", *(f"{mode}, steps/s" for mode in MODES)],
-        (throughput_row(width, rollout, tiny, timed) for width in widths),
-    )
+    print_speeds(widths, rollout, tiny, {"steps": 15 * rollout, **ppo})
     print_table(
         ["Resident MB after", *(f"{length}0%" for length in SHOWN_LENGTHS)],
         (memory_row(algo, mode, *run) for algo, run in runs.items() for mode in MODES),

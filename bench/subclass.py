@@ -4,20 +4,27 @@ import argparse
 import logging
 import runpy
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from measure import FIRST_SEED, Figure, held_out_seeds, print_conditions, print_table
+from measure import FIRST_SEED, held_out_seeds, print_conditions, print_table, rates_of
 
 import fastrl
 
 MAZE = "MiniGrid-DoorKey-8x8-v0"
 STEPS = 500_000
+LABELS = {"ppo": "PPO", "rnd": "With random network distillation"}
 
 
-def rate_and_return(algo: str, seed: int, steps: int) -> tuple[float, float]:
+def summary_of(algo: str, seed: int, steps: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as out:
-        run = fastrl.train(algo, MAZE, out=out, seed=seed, steps=steps, eval_every=0)
-    return run.summary["steps_per_second"], run.summary["eval_return"]
+        return fastrl.train(algo, MAZE, out=out, seed=seed, steps=steps, eval_every=0).summary
+
+
+def timed(algo: str, steps: int) -> tuple[int, float]:
+    summary = summary_of(algo, FIRST_SEED, steps)
+    return summary["env_steps"], summary["train_seconds"]
 
 
 def main() -> None:
@@ -29,15 +36,16 @@ def main() -> None:
     logging.disable(logging.WARNING)
     runpy.run_path(str(Path(__file__).parents[1] / "examples/rnd.py"))
     print_conditions("torch", "envpool")
-    results: dict[str, list[tuple[float, float]]] = {"ppo": [], "rnd": []}
-    for seed in held_out_seeds(seeds):
-        for algo, runs in results.items():
-            runs.append(rate_and_return(algo, seed, steps))
-    rows = []
-    for algo, runs in results.items():
-        rates, returns = zip(*runs, strict=True)
-        rows.append([algo, f"{Figure(list(rates)):,.0f}", ", ".join(f"{x:.2f}" for x in returns)])
-    print_table([MAZE, "Steps/s", "Return, by seed"], rows)
+    returns = {  # These runs come first, as the warm-up of the timed ones.
+        algo: [summary_of(algo, seed, steps)["eval_return"] for seed in held_out_seeds(seeds)]
+        for algo in LABELS
+    }
+    rates = rates_of({algo: partial(timed, algo, steps) for algo in LABELS}, tiny=arguments.tiny)
+    rows = (
+        [label, f"{rates[algo]:,.0f}", ", ".join(f"{each:.2f}" for each in returns[algo])]
+        for algo, label in LABELS.items()
+    )
+    print_table([MAZE, "Steps/s", "Return of each seed"], rows)
 
 
 if __name__ == "__main__":
