@@ -5,7 +5,7 @@ Every array is [T, N] (time, then environments) or [T], and all have one shape:
 - `next_value[t]` is the value of the observation that step t led to. At a time limit that is the
   episode's final observation, not the next one's first. Where `terminated[t]`, it is ignored.
 - `terminated` and `truncated` both end an episode, but only a termination stops bootstrapping.
-- `valid` is False on rows that are no transition, such as the one that an environment spends on
+- `valid` is False on rows that are not transitions, such as the step that an environment spends on
   a reset. Their results are 0, and what they hold, even NaN, changes no other result.
 
 Results are float32 and carry no gradient. They are tensors if any array was a tensor, and NumPy
@@ -51,14 +51,14 @@ def gae(
 
     Args:
         reward, value, next_value, terminated, truncated, valid: [T, N] or [T] each.
-        gamma, lam: The discount, and the trace's decay, from 0 to 1.
+        gamma, lam: The discount factor and GAE's lambda, each from 0 to 1.
 
     Returns:
         The advantage, and the target: `advantage + value`, which is the lambda-return.
 
     Raises:
         ValueError: If a shape differs or a setting is out of range.
-        TypeError: If an array holds no numbers.
+        TypeError: If an array is not numeric.
     """
     if _core.need_no_conversion((reward, value, next_value), terminated, truncated, valid):
         return _core.gae(reward, value, next_value, terminated, truncated, valid, gamma, lam)
@@ -90,7 +90,7 @@ def n_step_returns(
 
     Raises:
         ValueError: If a shape differs or a setting is out of range.
-        TypeError: If an array holds no numbers.
+        TypeError: If an array is not numeric.
     """
     if _core.need_no_conversion((reward, next_value), terminated, truncated, valid):
         return _core.n_step_returns(reward, next_value, terminated, truncated, valid, n, gamma)
@@ -119,14 +119,15 @@ def vtrace(
         log_ratio: The action's log-probability under the policy being learned, minus that under the
             policy that acted.
         gamma, lam: As for `gae`.
-        max_rho, max_c: The ratio's caps, where it weights a TD error and in the trace.
+        max_rho, max_c: The clipping thresholds of the importance ratio: rho-bar for the TD errors,
+            and c-bar for the trace.
 
     Returns:
-        The advantage, which already includes its capped ratio, and the target.
+        The advantage, already multiplied by the clipped importance ratio, and the value target.
 
     Raises:
         ValueError: If a shape differs or a setting is out of range.
-        TypeError: If an array holds no numbers.
+        TypeError: If an array is not numeric.
     """
     numbers = {"reward": reward, "value": value, "next_value": next_value, "log_ratio": log_ratio}
     rest = (terminated, truncated, valid, gamma, lam, max_rho, max_c)

@@ -6,13 +6,15 @@ from typing import TypeAlias
 
 @dataclass(frozen=True)
 class SavedKey:
-    """An entry of `saved` that says more than a plain name, whose key lacks its leading `_`.
+    """An entry in a class's `saved` tuple that renames a checkpoint key or makes it optional.
+
+    A plain name in `saved` is stored under that name, without its leading `_`.
 
     Args:
-        key: The name in the file.
-        attribute: The name in the code, if that is another.
-        optional: Whether an instance may lack the attribute, and a checkpoint the key. The
-            attribute then stays as it was made, so a key that is added later must be optional.
+        key: The name in the checkpoint.
+        attribute: The attribute's name, if it differs from `key`.
+        optional: Whether an instance may lack the attribute, and a checkpoint the key. Without the
+            key, the attribute keeps its initial value. A key added later must be optional.
     """
 
     key: str

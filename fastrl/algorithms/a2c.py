@@ -29,7 +29,7 @@ from fastrl.spec import Observations
 
 
 def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
-    """The loss whose gradient is the policy gradient, negated.
+    """The policy gradient loss, `-log_prob * advantage`.
 
     Args:
         log_prob, advantage: [B] each.
@@ -38,14 +38,14 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
         [B].
 
     Raises:
-        ValueError: If their shapes differ.
+        ValueError: If the [B] tensors differ in shape.
     """
     require_same_shape(log_prob=log_prob, advantage=advantage)
     return -log_prob * advantage
 
 
 class A2C(Extensible):
-    """For an `A2CConfig`. Its `network.value(obs)` is V."""
+    """The learner for an `A2CConfig`. Its `network.value(obs)` is V."""
 
     config: A2CConfig
     saved: Saved = ("network", "estimator", "meter", "gradient_steps", EXTENSION)

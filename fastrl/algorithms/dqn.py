@@ -61,7 +61,7 @@ def _make_q_network(config: DQNConfig, setup: Setup) -> Policy:
 
 
 class DQN(Extensible):
-    """For a `DQNConfig`. Its `policy(obs).values` is Q."""
+    """The learner for a `DQNConfig`. Its `policy(obs).values` is Q."""
 
     config: DQNConfig
     saved: Saved = (

@@ -38,17 +38,17 @@ _ADAPTIVE_LR_RANGE = 1e-6, 1e-2
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, *, clip: Tensor) -> Tensor:
-    """PPO's objective (eq. 7), negated.
+    """PPO's clipped surrogate objective (eq. 7 of the paper), negated.
 
     Args:
         log_ratio, advantage: [B] each.
-        clip: How far the ratio may move from 1.
+        clip: How far the probability ratio may move from 1.
 
     Returns:
         [B].
 
     Raises:
-        ValueError: If their shapes differ.
+        ValueError: If the [B] tensors differ in shape.
     """
     require_same_shape(log_ratio=log_ratio, advantage=advantage)
     ratio = log_ratio.exp()
@@ -56,17 +56,17 @@ def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, *, clip: Tensor) -
 
 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, *, clip: Tensor | None) -> Tensor:
-    """Squared error, which gains nothing from moving further than `clip` from the old value.
+    """PPO's clipped value loss: the larger squared error of the clipped and unclipped values.
 
     Args:
         value, old_value, target: [B] each.
-        clip: None for plain squared error.
+        clip: How far the clipped value may be from `old_value`. None gives plain squared error.
 
     Returns:
         [B].
 
     Raises:
-        ValueError: If their shapes differ.
+        ValueError: If the [B] tensors differ in shape.
     """
     require_same_shape(value=value, old_value=old_value, target=target)
     error = (value - target).square()
@@ -77,10 +77,10 @@ def value_loss(value: Tensor, old_value: Tensor, target: Tensor, *, clip: Tensor
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """An estimate of KL(old, new) from the old policy's samples, never negative.
+    """An estimate of KL(old || new) from the old policy's samples, never negative.
 
     Args:
-        log_ratio: [B], of the new probabilities over the old.
+        log_ratio: [B], log(new probability / old probability) of each action.
 
     Returns:
         [B].
@@ -98,7 +98,7 @@ def adapted_lr(lr: float, kl: float, desired_kl: float) -> float:
 
 
 class PPO(Extensible):
-    """For a `PPOConfig`. Its `network.value(obs)` is V."""
+    """The learner for a `PPOConfig`. Its `network.value(obs)` is V."""
 
     config: PPOConfig
     saved: Saved = ("network", "estimator", "meter", "gradient_steps", EXTENSION)

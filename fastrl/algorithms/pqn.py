@@ -34,7 +34,7 @@ from fastrl.spec import Observations
 
 
 class PQN(Extensible):
-    """For a `PQNConfig`. Its `policy(obs).values` is Q."""
+    """The learner for a `PQNConfig`. Its `policy(obs).values` is Q."""
 
     config: PQNConfig
     saved: Saved = ("policy", "optimizer", "estimator", "meter", "gradient_steps", EXTENSION)

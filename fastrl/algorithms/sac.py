@@ -40,28 +40,28 @@ from fastrl.saved import Saved
 
 
 def soft_value(q: Tensor, log_prob: Tensor, *, temperature: Tensor) -> Tensor:
-    """A sample of the state's value with its entropy bonus (SAC's eq. 3).
+    """A one-sample estimate of the soft state value, `q - temperature * log_prob` (SAC's eq. 3).
 
     Args:
-        q, log_prob: [B] each, of an action that the policy drew.
-        temperature: The bonus's weight.
+        q, log_prob: [B] each, for actions sampled from the policy.
+        temperature: The entropy coefficient.
 
     Returns:
         [B].
 
     Raises:
-        ValueError: If their shapes differ.
+        ValueError: If the [B] tensors differ in shape.
     """
     require_same_shape(q=q, log_prob=log_prob)
     return q - temperature * log_prob
 
 
 def temperature_loss(log_temperature: Tensor, log_prob: Tensor, *, entropy: Tensor) -> Tensor:
-    """Raises the temperature while the policy has less than this entropy.
+    """SAC's temperature loss. It raises the temperature while entropy is below the target.
 
     Args:
-        log_temperature, entropy: One number each.
-        log_prob: [B].
+        log_temperature, entropy: Scalars. `entropy` is the target entropy.
+        log_prob: [B], for actions sampled from the policy.
 
     Returns:
         [B].
@@ -70,7 +70,7 @@ def temperature_loss(log_temperature: Tensor, log_prob: Tensor, *, entropy: Tens
 
 
 class SAC(Extensible):
-    """For a `SACConfig`. Its `critics(critics.inputs(obs), action)` is a list of Qs."""
+    """The learner for a `SACConfig`. `critics(critics.inputs(obs), action)` is a list of Qs."""
 
     config: MaxEntropyConfig
     saved: Saved = (

@@ -38,7 +38,7 @@ def smooth_target_action(action: Tensor, noise: Tensor, *, std: Tensor, clip: Te
 
     Args:
         action, noise: [B, D] each. The noise is standard normal.
-        std, clip: Its scale, and its largest size after that.
+        std, clip: The noise is multiplied by `std`, then clipped to -`clip`..`clip`.
 
     Returns:
         [B, D], within -1 to 1.
@@ -47,7 +47,7 @@ def smooth_target_action(action: Tensor, noise: Tensor, *, std: Tensor, clip: Te
 
 
 class TD3(Extensible):
-    """For a `TD3Config` or a `DDPGConfig`. Its `critics` are as SAC's."""
+    """The learner for a `TD3Config` or a `DDPGConfig`. Its `critics` are called like SAC's."""
 
     config: TD3Config
     saved: Saved = (

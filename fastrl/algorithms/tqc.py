@@ -25,7 +25,7 @@ from fastrl.nets.trunk import training_mode
 
 
 class TQC(SAC):
-    """For a `SACConfig` with `quantiles`, which its `critics` give."""
+    """The learner for a `SACConfig` with `quantiles`. Its `critics` output return quantiles."""
 
     config: SACConfig
 

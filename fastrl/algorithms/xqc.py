@@ -36,7 +36,7 @@ from fastrl.saved import Saved
 
 
 class XQC(SAC):
-    """For an `XQCConfig`. Its `critics` give logits over `categorical.atoms`."""
+    """The learner for an `XQCConfig`. Its `critics` output logits over `categorical.atoms`."""
 
     saved: Saved = (*SAC.saved, "categorical", "actor_meter")
     metric_names = ("critic_loss", "q")

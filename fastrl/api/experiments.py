@@ -42,18 +42,19 @@ def train_seeds(
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Group:
-    """As `train`, for several seeds, side by side in other processes.
+    """As `train`, for several seeds in parallel processes.
 
-    Each gets its own copy of the env function, encoder and callbacks.
+    Each seed gets its own copy of the env function, encoder and callbacks.
 
     Args:
         algo, env, config, preset, encoder, goal_reward, callbacks, **settings: As for `train`.
-        seeds: Whole numbers.
-        out: The folder that gets a run for each.
-        resume: Whether to continue a group that is already there. The seeds then join its own.
+        seeds: The integer seeds to train.
+        out: The group's folder, which gets one run per seed.
+        resume: Whether to continue a group that is already in `out`. `seeds` are added to its
+            seeds.
 
     Returns:
-        The group. A seed that fails is named in its `failures`, and the others go on.
+        A `Group`. A failed seed is listed in its `failures`, and does not stop the others.
 
     Raises:
         UsageError: As `train`, and if `seed` is given too.

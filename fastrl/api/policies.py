@@ -46,7 +46,7 @@ def load_policy(
     Args:
         run: A run folder, or a `Run`.
         checkpoint: "last", or "best" for the policy at its best periodic evaluation.
-        encoder: The one that the run was trained with, if any.
+        encoder: The custom encoder that the run was trained with, if any.
 
     Returns:
         The policy, on the CPU.
@@ -65,11 +65,12 @@ def load_critic(
 
     Args:
         run: A run folder, or a `Run`.
-        encoder: The one that the run was trained with, if any.
-        critic_encoder: Likewise.
+        encoder: The custom encoder that the run was trained with, if any.
+        critic_encoder: The custom critic encoder that the run was trained with, if any.
 
     Returns:
-        V for PPO, A2C, A3C, VPG and TRPO, and Q for PQN and the off-policy learners.
+        A `Critic`. It gives V for PPO, A2C, A3C, VPG and TRPO, and Q for PQN and the off-policy
+        learners.
 
     Raises:
         UsageError: If the run has no critic, an encoder is missing, or the files cannot be read.
@@ -100,23 +101,23 @@ def evaluate(
     deterministic: bool = True,
     against: Opponent | None = None,
 ) -> Evaluation:
-    """Plays a stored policy. By default this repeats the episodes of the run's `eval_return`.
+    """Evaluates a saved policy. By default it repeats the episodes behind the run's `eval_return`.
 
     Args:
         run: A run folder, or a `Run`.
         episodes, seed: By default the run's `eval_episodes` and `seed`.
         checkpoint: "last", or "best" for the policy at its best periodic evaluation.
-        env, env_option: Another env or options than the run's. Your own env must be given again.
-            Another env gets only the options here.
-        encoder: The one that the run was trained with, if any.
-        reset_options: One env plays an episode for each, in order, and begins it with
-            `reset(options=...)`.
-        deterministic: If false, actions are sampled, from a stream that follows from `seed`.
-        against: In self-play, "random", which is the default, or a run, a checkpoint's file or a
+        env, env_option: Override the run's env and its options. A custom env must be passed again.
+            A different env inherits none of the run's options.
+        encoder: The custom encoder that the run was trained with, if any.
+        reset_options: A list of option dicts. A single env plays one episode per dict, in order,
+            starting it with `reset(options=...)`.
+        deterministic: If false, actions are sampled, with a generator derived from `seed`.
+        against: The opponent in self-play: "random" (the default), a run, a checkpoint file or a
             loaded policy.
 
     Returns:
-        The episodes' returns. In self-play it also has the counts `wins`, `draws` and `losses`.
+        An `Evaluation`. In self-play it also has the counts `wins`, `draws` and `losses`.
 
     Raises:
         UsageError: As `load_policy`, and if the env or the opponent does not fit the policy.
@@ -234,21 +235,22 @@ def adapt(
     env_option: dict[str, Any] | None = None,
     encoder: Encoder | None = None,
 ) -> Policy:
-    """Adapts a MAML run's policy to a task. Each step plays the run's `episodes` on it.
+    """Adapts a MAML run's policy to a task. Each step collects the run's `episodes` episodes.
 
     Args:
         run: A run folder, or a `Run`.
-        task: One of the family's, such as a goal.
-        steps, seed: By default those of the run's evaluations.
+        task: A task of the run's task family, such as a goal.
+        steps, seed: The number of adaptation steps, and the seed. By default as in the run's
+            evaluations.
         checkpoint: "last", or "best" for the policy at its best periodic evaluation.
-        env, env_option: Your own family must be given again.
-        encoder: The one that the run was trained with, if any.
+        env, env_option: The task family and its options. A custom family must be passed again.
+        encoder: The custom encoder that the run was trained with, if any.
 
     Returns:
-        A new policy.
+        The adapted policy, as a new `Policy`.
 
     Raises:
-        UsageError: As `load_policy`, and if the run is not one of MAML.
+        UsageError: As `load_policy`, and if the run is not a MAML run.
     """
     if (algo := read_config_file(RunFolder.existing(run).config).algo) != "maml":
         raise UsageError(f"adapt takes a run of maml, and this is one of {algo}")
@@ -273,11 +275,11 @@ def export(
 
     Args:
         run: A run folder, or a `Run`.
-        out: A name that ends in `.h` gets C. Any other gets ONNX, which is first checked against
-            `act`.
+        out: The output file: a C header if it ends in `.h`, and otherwise ONNX, which is first
+            checked against `Policy.act`.
         checkpoint: "last", or "best" for the policy at its best periodic evaluation.
-        encoder: The one that the run was trained with, if any.
-        float32: Whether to keep float64 out of the ONNX file.
+        encoder: The custom encoder that the run was trained with, if any.
+        float32: Whether the ONNX file uses float32 in place of float64.
 
     Raises:
         UsageError: As `load_policy`, and if the format cannot hold the network. No file is written
@@ -304,16 +306,16 @@ def record_video(
     encoder: Encoder | None = None,
     against: Opponent | None = None,
 ) -> Evaluation:
-    """Films a stored policy.
+    """Records a video of a saved policy.
 
     Args:
         run: A run folder, or a `Run`.
         out: An .mp4 or .gif file.
-        fps: By default the env's own rate.
+        fps: Frames per second; by default the env's own rate.
         episodes, seed, checkpoint, env, env_option, encoder, against: As for `evaluate`.
 
     Returns:
-        The returns of those episodes.
+        An `Evaluation` of the recorded episodes.
 
     Raises:
         UsageError: As `evaluate`, and if the env cannot render.
@@ -352,15 +354,16 @@ def record_dataset(
 
     Args:
         run: A run folder, or a `Run`.
-        dataset: A new folder.
-        sample: Whether to draw actions from the policy, and keep their log-probabilities.
+        dataset: The output folder, which must be new.
+        sample: Whether to sample actions, and store their log-probabilities.
         episodes, seed, checkpoint, env, env_option, encoder: As for `evaluate`.
 
     Returns:
         The episodes, as `load_dataset` gives them.
 
     Raises:
-        UsageError: As `evaluate`, and if the folder is taken or the env has several agents.
+        UsageError: As `evaluate`, and if the folder is already in use or the env has several
+            agents.
     """
     env, config = env_and_config(
         run, "record", env, eval_episodes=episodes, seed=seed, env_option=env_option

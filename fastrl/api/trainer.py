@@ -30,16 +30,16 @@ logger = logging.getLogger(__name__)
 class Trainer:
     """Trains as `train` does, a few steps at a time, and ends with the same weights.
 
-    Use it in a `with` block, or call `close`. Between calls, torch's threads, modes and generator
-    are the program's own, and whatever opens the run, such as `evaluate` or `load_critic`, has it
-    saved first. In a Jupyter notebook it shows a live bar.
+    Use it in a `with` block, or call `close`. Between calls, it restores your program's torch
+    thread count, modes and random generator. A function that reads the run, such as `evaluate` or
+    `load_critic`, triggers a save first. In Jupyter it shows a progress bar.
 
     Args:
         algo, env, out, resume, config, preset, encoder, goal_reward, callbacks: As for `train`.
-        **settings: Among them `steps`, the length of the whole run, which schedules follow.
+        **settings: As for `train`. `steps` is the length of the whole run, which schedules follow.
 
     Attributes:
-        run: Has the `policy`, the `steps` so far, and once it is finished the `summary`.
+        run: The `Run`, with the `policy`, the `steps` so far and, once finished, the `summary`.
 
     Raises:
         UsageError: As `train`, and under torchrun.
@@ -82,21 +82,21 @@ class Trainer:
         return self._open.training is None
 
     def advance(self, steps: float | None = None) -> dict[str, float]:
-        """Trains for this many more steps, or to the end of the run.
+        """Trains for `steps` more steps, or to the end of the run.
 
-        It pauses only between updates, so it may go further, and the next call then does that much
-        less. At the run's end it evaluates, writes the summary, and closes the envs. Ctrl-C ends
+        It pauses only between updates, so it may overshoot, and the next call is shorter by that
+        much. At the run's end it evaluates, writes the summary, and closes the envs. Ctrl-C ends
         the call after the update that is under way, and the trainer can go on.
 
         Args:
-            steps: A whole number, 0 or more. None is all that are left.
+            steps: An integer, 0 or more. None trains to the end.
 
         Returns:
-            The last value of each metric that has been logged, which is every `log_every` steps.
+            The latest logged value of each metric. Metrics are logged every `log_every` steps.
 
         Raises:
-            UsageError: If `steps` is no such number.
-            TrainingError: If the run fails. It is then saved, if it can be, and finished.
+            UsageError: If `steps` is negative or not an integer.
+            TrainingError: If the run fails. The run is then saved if possible, and finished.
         """
         is_number = isinstance(steps, numbers.Real) and not isinstance(steps, bool)
         if steps is not None and not (is_number and steps >= 0 and float(steps).is_integer()):

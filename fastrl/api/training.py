@@ -47,26 +47,27 @@ def train(
     """Trains an algorithm on an env, and stores the run.
 
     Args:
-        algo: Its name, such as "ppo".
-        env: An id, a batched env, or a function that makes an env of any kind. With a `dataset` it
-            is only for evaluation, and may be left out.
+        algo: The algorithm's name, such as "ppo".
+        env: An env id, a batched env, or a function that makes an env of any kind. With a `dataset`
+            it is only for evaluation, and may be left out.
         out: The run folder; by default a new one under `runs/`.
         resume: Whether to continue a run that is already in `out`.
-        config: A TOML file, which overrides the preset, or a config object, which takes nothing
-            from one.
+        config: A TOML file, which overrides the preset, or a config object, which ignores the
+            preset.
         preset: The name of a preset, or "none"; by default the env's own.
-        encoder: An `nn.Module`, or a function from the env's spec to one.
-        goal_reward: For hindsight replay, a function of achieved and desired goals.
+        encoder: A custom observation encoder: an `nn.Module`, or a function that builds one from
+            the env's spec.
+        goal_reward: For hindsight replay, computes rewards from achieved and desired goals.
         callbacks: `Callback` objects.
-        **settings: By the names of the flags. They override `config`. `eval_env` may be whatever
-            `env` may be, and `critic_encoder` whatever `encoder` may be.
+        **settings: Settings, named like the command-line flags. They override `config`. `eval_env`
+            takes the same kinds of value as `env`, and `critic_encoder` as `encoder`.
 
     Returns:
         The run, with its `policy` and `summary`.
 
     Raises:
-        UsageError: If what is asked for cannot be done. A mistake at the start leaves no folder.
-        TrainingError: If the run fails, as on a non-finite reward. It is saved if it can be.
+        UsageError: If the request is invalid. An error at startup leaves no run folder.
+        TrainingError: If the run fails, as on a non-finite reward. The run is saved if possible.
     """
     job = make_job(algo, env, config, preset, encoder, goal_reward, settings, callbacks)
     run = launch(job, lambda job: _to_the_end(opened(job, out, resume=resume)))
@@ -89,12 +90,12 @@ def resume(
 
     Args:
         run: A run folder, or a `Run`.
-        env, encoder, goal_reward: Your own, which a stored run can only name.
+        env, encoder, goal_reward: Pass custom ones again, since a run stores only their names.
         callbacks: `Callback` objects.
-        fresh_episodes: Whether to begin new episodes, which is not exact, and saves the time of
-            playing the old ones again.
-        **settings: Those that may change, such as more `steps` for a run that has finished, and
-            your own `eval_env`, `critic_encoder` or schedules.
+        fresh_episodes: Whether to start new episodes instead of replaying the logged actions to
+            restore the envs. This is faster, but not an exact resume.
+        **settings: Settings that may change on resuming, such as more `steps` for a finished run.
+            Pass a custom `eval_env`, `critic_encoder` or schedule again here.
 
     Returns:
         The run, with its `policy` and `summary`.

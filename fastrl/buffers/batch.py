@@ -15,8 +15,8 @@ class Batch:
 
     Attributes:
         obs, action, extras: From the window's start.
-        next_obs, next_extras: From its end.
-        reward: The discounted sum over its k steps.
+        next_obs, next_extras: From the window's end.
+        reward: The discounted sum over the window's k steps.
         discount: gamma ** k, or 0 after a termination.
         weight: The importance weight, at most 1.
         id: How many transitions were added before this one.
@@ -40,9 +40,9 @@ class SequenceBatch(Batch):
     Past the end of a shorter sequence, `mask` is false, `id` is -1, and all else is 0.
 
     Attributes:
-        terminated, truncated: Whether the episode ended here by a termination, or for any other
-            reason.
-        mask: True for the steps that are real.
+        terminated, truncated: Whether the episode terminated at this step, and whether it ended
+            here for any other reason.
+        mask: True for real steps, and false for padding.
     """
 
     terminated: Any = None

@@ -27,17 +27,17 @@ _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class HindsightReplayBuffer(ReplayBuffer):
-    """A ReplayBuffer that swaps the desired goal of some samples for one their episode achieved.
+    """A ReplayBuffer that relabels some samples' desired goal with one achieved in their episode.
 
     Args:
-        reward_fn: The rewards [M] for goals `achieved` and `desired`, both [M, ...].
-        terminated_fn: Like `reward_fn`, but says where reaching the goal ends the episode. Give it
-            for environments that terminate on success. Without it, a relabelled transition
+        reward_fn: `reward_fn(achieved, desired)` maps goals, both [M, ...], to rewards [M].
+        terminated_fn: Like `reward_fn`, but returns whether reaching the goal ends the episode.
+            Give it for environments that terminate on success. Without it, a relabelled transition
             terminates where it did when it was recorded.
         strategy: The new goal is the one achieved by this step or a later one ("future"), by the
-            episode's last ("final"), or by any ("episode").
+            episode's last step ("final"), or by any of its steps ("episode").
         relabel_probability: The chance that a sample gets a new goal.
-        achieved_key, desired_key: Where observations hold the goals.
+        achieved_key, desired_key: The observation keys of the two goals.
         capacity, **options: As for `ReplayBuffer`, but only on the CPU.
 
     Raises:
@@ -92,14 +92,14 @@ class HindsightReplayBuffer(ReplayBuffer):
 
         Args:
             path, device: As for `ReplayBuffer.load`.
-            reward_fn, terminated_fn: Those that it was made with.
+            reward_fn, terminated_fn: The functions that the buffer was created with.
 
         Returns:
             The buffer.
 
         Raises:
             ValueError: As `ReplayBuffer.load`.
-            TypeError: If `reward_fn` is no function.
+            TypeError: If `reward_fn` is not callable.
         """
         _require_function("reward_fn", reward_fn)
         return cls._load(path, reward_fn=reward_fn, terminated_fn=terminated_fn, device=device)

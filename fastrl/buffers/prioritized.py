@@ -18,7 +18,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     New transitions get the largest priority seen so far, which is 1 at first.
 
     Args:
-        alpha, eps: As in that formula. With an alpha of 0, all are drawn alike.
+        alpha, eps: As in that formula. An alpha of 0 samples uniformly.
         capacity, **options: As for `ReplayBuffer`.
 
     Raises:
@@ -49,20 +49,21 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         out: Batch | None = None,
         to: Any = None,
     ) -> Batch:
-        """Draws one transition from each of `batch_size` equal shares of the total priority.
+        """Stratified sampling: one transition from each of `batch_size` equal priority ranges.
 
         On a GPU, a CUDA graph can capture this call with `out=`, and `update_priorities`.
 
         Args:
             batch_size, batches, out, to: As for `ReplayBuffer.sample`.
-            beta: From 0 to 1. In a graph a float is fixed, and a float32 tensor on that GPU is read
-                anew by every replay.
+            beta: The importance-sampling exponent, from 0 to 1. A CUDA graph freezes a float, but
+                rereads a float32 tensor on its GPU at every replay.
 
         Returns:
-            A `Batch`, whose `weight` is `probability ** -beta` over the largest in its batch.
+            A `Batch`, whose `weight` is `probability ** -beta` divided by the batch's largest such
+            weight.
 
         Raises:
-            ValueError: If nothing can be drawn yet, or `out` has other shapes.
+            ValueError: If nothing can be drawn yet, or `out` has the wrong shapes.
         """
         if self._gpu is None or not hasattr(beta, "detach"):
             beta = as_number("beta", beta, 1)
@@ -77,7 +78,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         out: SequenceBatch | None = None,
         to: Any = None,
     ) -> SequenceBatch:
-        """A sequence has the priority and the weight of its first step, `id[:, 0]`.
+        """Samples sequences. Each has the priority and weight of its first step, `id[:, 0]`.
 
         Args:
             batch_size, length, out, to: As for `ReplayBuffer.sample_sequences`.
@@ -95,13 +96,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """Sets priorities. A call with a bad value writes nothing.
 
         Args:
-            ids: A batch's `id`s. Of duplicates the last wins, and one that has been overwritten
-                since is ignored.
-            priorities: One for each, usually its absolute TD error.
+            ids: A batch's `id`s. For duplicates the last priority wins. Transitions overwritten
+                since sampling are ignored.
+            priorities: One per id, usually the absolute TD error.
 
         Raises:
             ValueError: If a priority is negative or not finite. On a GPU, `check` or a later `add`
-                raises that.
+                raises this error.
         """
         if self._gpu is None:
             ids, priorities = as_indices("ids", ids), as_reals("priorities", priorities)

@@ -44,29 +44,32 @@ _DROPPED_REAL_ROW = (
 class ReplayBuffer(Storable):
     """The latest `capacity` transitions of `num_envs` environments, drawn with equal probability.
 
-    What comes out is what went in, though each observation is stored once. A call that raises
-    leaves the buffer as it was. Any threads may share a buffer.
+    Samples match what was added exactly, though each observation is stored only once. A call that
+    raises leaves the buffer unchanged. Thread-safe.
 
     Args:
-        capacity, num_envs: The transitions that it keeps, and the envs that they come from.
+        capacity, num_envs: The total number of transitions kept, and the number of envs.
         n_step, gamma: Samples sum the rewards of up to `n_step` steps, discounted by `gamma`.
         frame_stack: Observations are stacks of this many frames along their first axis, oldest
             first, and each frame is stored once. A mapping names the keys that are stacks.
         autoreset: "next_step" drops the row that follows an episode's end, on which Gymnasium's
             vector envs and EnvPool only reset. `AutoresetMode.NEXT_STEP` means the same.
         schema: `(shape, dtype)` or a space for "obs" and "action", and dicts of them for "extras"
-            and "next_extras". Without it, the first `add` decides.
+            and "next_extras". By default it is inferred from the first `add`.
         device: Where the data is stored: "cpu", or a CUDA device, on which samples arrive too.
             docs/gpu.md says what differs there, and how to capture calls in a CUDA graph.
-        seed: Of the sampler. Without one, each process that gets a copy draws its own samples.
+        seed: The sampler's seed. Without one, copies of the buffer in other processes draw
+            different samples.
 
     Attributes:
-        num_drawable: Transitions whose n-step window is complete. `sample` needs one.
-        nbytes: Memory filled so far.
+        num_drawable: The number of transitions whose n-step window is complete. `sample` needs at
+            least one.
+        nbytes: The bytes of memory filled so far.
 
     Raises:
         ValueError: If a setting is out of range.
-        MemoryError: If a full buffer would not fit in memory, which shows once the schema is known.
+        MemoryError: If a full buffer would not fit in memory, which is checked once the schema is
+            known.
     """
 
     _KIND = "ReplayBuffer"
@@ -149,9 +152,10 @@ class ReplayBuffer(Storable):
         Args:
             obs, action, reward, next_obs, terminated, truncated: Arrays or tensors. Observations
                 may be dicts of them.
-            extras, next_extras: Dicts of more fields, which belong to the step and to `next_obs`.
+            extras, next_extras: Dicts of extra fields, for this step and for `next_obs`
+                respectively.
             valid: False for the rows to drop.
-            env_ids: Whose each row is, if not all envs' in order.
+            env_ids: The env index of each row. By default there is one row per env, in order.
 
         Raises:
             ValueError: If a shape or a key differs from the schema's, or a reward is not finite.
@@ -182,7 +186,7 @@ class ReplayBuffer(Storable):
 
         Args:
             reward, **steps: The keywords of `add`, [T, ...] each.
-            env_id: Whose they are.
+            env_id: The index of the env that the steps came from.
 
         Raises:
             ValueError: As `add`.
@@ -199,10 +203,10 @@ class ReplayBuffer(Storable):
         self.add(reward=reward, env_ids=np.full(shape[0], env), **steps)
 
     def end_episodes(self, env_ids: Any = None) -> None:
-        """Ends open episodes as a time limit would. Call it on resetting environments yourself.
+        """Truncates unfinished episodes, like a time limit. Call it when you reset envs yourself.
 
         Args:
-            env_ids: By default all.
+            env_ids: The envs whose episodes end; by default all.
 
         Raises:
             ValueError: If there is no such env.
@@ -222,28 +226,29 @@ class ReplayBuffer(Storable):
         """Draws transitions with replacement.
 
         Args:
-            batch_size: How many.
-            batches: For several batches at once, along one more axis in front.
+            batch_size: The number of transitions per batch.
+            batches: The number of batches to draw at once, stacked along a new leading axis.
             out: An earlier batch to refill.
             to: A torch device on which to receive tensors.
 
         Returns:
-            A `Batch`, of NumPy arrays unless tensors were asked for.
+            A `Batch` of NumPy arrays, or of tensors if `to` is given, `out` holds tensors, or the
+            buffer is on a GPU.
 
         Raises:
-            ValueError: If nothing can be drawn yet, or `out` has other shapes.
+            ValueError: If nothing can be drawn yet, or `out` has the wrong shapes.
         """
         return self._sample(batch_size, batches, 0.0, out, to)
 
     def sample_sequences(
         self, batch_size: int, length: int, *, out: SequenceBatch | None = None, to: Any = None
     ) -> SequenceBatch:
-        """Draws first steps as `sample` does, and follows each through its episode.
+        """Samples sequences of consecutive steps, drawing their first steps as `sample` does.
 
         Args:
-            batch_size: How many.
-            length: The steps in each. It stops early where its episode ends, or at its env's newest
-                step.
+            batch_size: The number of sequences.
+            length: The steps per sequence. A sequence stops early at its episode's end, or at its
+                env's newest step.
             out, to: As for `sample`.
 
         Returns:
@@ -255,10 +260,10 @@ class ReplayBuffer(Storable):
         return self._sample_sequences(batch_size, length, 0.0, out, to)
 
     def reseed(self, seed: int | None = None) -> None:
-        """Starts the sampler's random stream again, as the constructor's `seed` does.
+        """Reseeds the sampler, as the constructor's `seed` does.
 
         Args:
-            seed: None takes one from the system.
+            seed: The new seed. None takes one from the operating system.
         """
         checked = as_seed(seed)
         with self._first_add:
@@ -268,9 +273,9 @@ class ReplayBuffer(Storable):
             self._is_seeded = seed is not None
 
     def check(self) -> None:
-        """Waits for the GPU, and raises the first error that it met since the last was raised.
+        """Waits for the GPU, and raises the first deferred error since the last one raised.
 
-        Such errors are those that a buffer on the CPU raises at once, so there this does nothing.
+        A CPU buffer raises these errors immediately, so on the CPU this does nothing.
         """
         if self._native and not isinstance(self._native, _replay.Buffer):
             self._native.check()

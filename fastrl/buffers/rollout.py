@@ -17,15 +17,15 @@ from fastrl.spec import Array
 
 
 class RolloutBuffer:
-    """`horizon` steps of `num_envs` environments, in arrays [T, N, ...] that never move.
+    """`horizon` steps of `num_envs` environments, in arrays [T, N, ...] that are allocated once.
 
     Fields are named by the caller, and each is an array or a dict of arrays. `rollout[name]` is a
     field's storage. Not thread-safe.
 
     Args:
         horizon, num_envs: T and N.
-        example: Like the keywords of one `add`. It gives the shapes and dtypes, which the first
-            `add` does otherwise.
+        example: A dict like the keywords of one `add`, which sets the shapes and dtypes. By default
+            the first `add` sets them.
 
     Attributes:
         full: Whether it holds `horizon` steps.
@@ -57,7 +57,7 @@ class RolloutBuffer:
             **step: For each field, a row per environment.
 
         Raises:
-            ValueError: If it is full, or a name or a shape differs.
+            ValueError: If the buffer is full, or a field's name or shape differs from the buffer's.
             TypeError: If a value does not fit its field's dtype.
         """
         if self._steps == self.horizon:
@@ -72,7 +72,7 @@ class RolloutBuffer:
         self._steps = 0
 
     def mark_full(self) -> None:
-        """Counts every step as added, for a caller that writes into the storage itself."""
+        """Marks the buffer as full, for callers that write directly into its storage."""
         self._steps = self.horizon
 
     def __getitem__(self, name: str) -> Any:
@@ -85,10 +85,10 @@ class RolloutBuffer:
         """A field with its first two axes joined. Step t of env n is row t * N + n.
 
         Args:
-            name: The field's.
+            name: The field's name.
 
         Returns:
-            The same storage, as [horizon * N, ...].
+            A view of the storage, [horizon * N, ...].
 
         Raises:
             KeyError: If there is no such field.
@@ -104,10 +104,10 @@ class RolloutBuffer:
         return _leaves(self._fields)
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Array:
-        """One shuffled pass over the steps held, in minibatches of one length.
+        """Row indices for one shuffled pass over the stored steps, in equal-sized minibatches.
 
         Args:
-            size: The most rows in each. Where they do not divide evenly, a few come twice.
+            size: The maximum minibatch size. If the rows do not divide evenly, a few appear twice.
             rng: A NumPy generator.
 
         Returns:

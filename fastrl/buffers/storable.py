@@ -33,10 +33,10 @@ class Storable:
         raise NotImplementedError
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the whole state, random stream included, without a second copy in memory.
+        """Writes the whole state, including the sampler's, without a second copy in memory.
 
         Args:
-            path: The file, which is written whole or not at all.
+            path: The file, which is written atomically.
 
         Raises:
             OSError: If it cannot be written.
@@ -46,7 +46,7 @@ class Storable:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Any = "cpu") -> Self:
-        """Restores what `save` wrote on any device. Nothing is unpickled.
+        """Restores a buffer from `save`, whichever device it was on. Nothing is unpickled.
 
         A bad file is a ValueError.
 

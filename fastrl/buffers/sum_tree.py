@@ -11,19 +11,19 @@ from fastrl.spec import Array
 
 
 class SumTree:
-    """`capacity` non-negative values, all 0 at first, searchable by their running sum.
+    """`capacity` non-negative values, all 0 at first, searchable by their prefix sums.
 
-    Each index or mass costs O(log capacity). A call that raises leaves the tree as it was.
-    Any threads may share a tree.
+    Each lookup or update costs O(log capacity). A call that raises leaves the tree unchanged.
+    Thread-safe.
 
     Args:
-        capacity: How many values.
+        capacity: The number of values.
 
     Attributes:
-        total: Their sum.
+        total: The sum of all values.
 
     Raises:
-        MemoryError: If they would not fit in memory.
+        MemoryError: If the tree would not fit in memory.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -58,13 +58,14 @@ class SumTree:
         self._native.update(indices, values)
 
     def find(self, masses: Any) -> Array:
-        """Searches the running sum. No mass finds a value of 0.
+        """Searches the prefix sums. It never returns an index whose value is 0.
 
         Args:
-            masses: One of `total` or more finds the last positive value.
+            masses: The prefix sums to look up. A mass of `total` or more finds the last positive
+                value.
 
         Returns:
-            For each, the first index at which the running sum exceeds it.
+            For each mass, the first index whose prefix sum exceeds it.
 
         Raises:
             ValueError: If all values are 0.
@@ -73,10 +74,10 @@ class SumTree:
         return self._native.find(masses, False).reshape(masses.shape)
 
     def sample(self, count: int, rng: "np.random.Generator | int | None" = None) -> Array:
-        """Draws indices in proportion to their values: one from each equal share of the total.
+        """Draws indices in proportion to their values, stratified over equal shares of the total.
 
         Args:
-            count: How many.
+            count: The number of indices.
             rng: A NumPy generator, or a seed.
 
         Returns:

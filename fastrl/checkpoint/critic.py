@@ -29,11 +29,12 @@ _LEARNER = "loop.learner."
 
 
 class Critic:
-    """What a run expects its policy to earn from here on, discounted. `load_critic` gives one.
+    """A run's value function, estimating its policy's discounted return. From `load_critic`.
 
     Attributes:
-        kind: "V" if it values observations, and "Q" if it values actions in them.
-        spec: The keys, shapes and history that it reads, which may be more than the policy's.
+        kind: "V" for state values, or "Q" for action values.
+        spec: The observation keys, shapes and history length that it reads, which may include more
+            than the policy reads.
     """
 
     kind: Literal["V", "Q"]
@@ -62,7 +63,7 @@ class Critic:
         self._networks = config.sequencing.state_shape[0] if config.sequencing else 0
 
     def initial_state(self, n: int | None = None) -> Array:
-        """What a critic with memory begins episodes from. It is not the policy's state.
+        """A recurrent critic's state at the start of an episode. It is separate from the policy's.
 
         Args:
             n: The number of envs, or None for a single observation.
@@ -71,7 +72,7 @@ class Critic:
             Zeros, [n, size] or [size].
 
         Raises:
-            UsageError: If the run had no memory.
+            UsageError: If the critic is not recurrent.
         """
         return np.tile(self._policy.initial_state(n), self._networks)
 
@@ -87,22 +88,23 @@ class Critic:
     ) -> Any:
         """V or Q for a batch of raw observations, or for a single one.
 
-        Several critics give their mean. SAC's, TQC's and XQC's include the entropy bonus, and any
-        includes an intrinsic reward. Rewards that were clipped stay so.
+        Several critics are averaged. Values include the entropy bonus in SAC, TQC and XQC, and any
+        intrinsic reward. Reward clipping is not undone.
 
         Args:
             obs: As for `Policy.act`, with the keys of `spec`.
-            action: For Q, as the env takes it. Discrete ones may be left out.
-            mask: The legal actions. Only DQN and PQN need them.
-            state: With memory, what the last call gave, or `initial_state`.
-            reset: With memory, true for each observation that begins an episode.
+            action: For Q, actions in the env's format. Omit discrete actions to get Q for all of
+                them.
+            mask: The mask of legal actions. Only DQN, CQL and PQN need it.
+            state: If recurrent, the state that the last call returned, or `initial_state()`.
+            reset: If recurrent, true for each observation that begins an episode.
 
         Returns:
-            float32 [N], or [N, actions] for all discrete actions, with -inf for the illegal ones.
-            With memory, that and the next state.
+            float32 [N], or [N, actions] for all discrete actions, with -inf for the illegal ones. A
+            recurrent critic returns `(values, next_state)`.
 
         Raises:
-            UsageError: If an argument is missing, is not wanted, or has another shape.
+            UsageError: If an argument is missing, does not apply, or has the wrong shape.
         """
         self._require_arguments(action, state, reset)
         batch, is_single = to_batch(self.spec, obs, mask, needs_mask=self._critics is None)

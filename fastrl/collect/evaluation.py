@@ -16,14 +16,14 @@ from fastrl.spec import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """The episodes that a policy has played.
+    """The results of a policy's evaluation episodes.
 
     Attributes:
-        returns, lengths: Of each episode.
-        mean_return, std_return: Of the returns.
+        returns, lengths: Each episode's return and length.
+        mean_return, std_return: The mean and standard deviation of `returns`.
         success_rate: None unless the env reports success.
-        infos: The `info` of each last step.
-        info_means: The mean of each entry that is one finite number or flag.
+        infos: The `info` of each episode's last step.
+        info_means: The mean over episodes of each `info` entry that is a finite scalar or a bool.
     """
 
     returns: list[float]

@@ -25,15 +25,16 @@ _NEEDS_BOUNDS += ", so give the action space bounds"
 
 @dataclass(frozen=True)
 class Algorithm:
-    """What `register` takes.
+    """Describes an algorithm for `register`.
 
     Args:
-        name: For `train` and the command line.
-        config: The class of its settings, whose base decides the loop.
-        learner: A class, or "module:class". None is the one that fastrl ships for the config.
-        actions: The kinds that it fits, of "discrete", "multi-discrete", "continuous", "unbounded"
-            and "mixed". By default all but the last.
-        presets: The name of an algorithm whose presets it takes.
+        name: The name used in `train` and on the command line.
+        config: The config class. Its base class selects the training loop.
+        learner: The learner class, or "module:class". None selects the built-in learner for the
+            config.
+        actions: The supported action spaces, among "discrete", "multi-discrete", "continuous",
+            "unbounded" and "mixed". By default all but "mixed".
+        presets: The name of another algorithm whose presets to use.
     """
 
     name: str
@@ -67,13 +68,14 @@ _YIELDING = {
 
 
 def register(algorithm: Algorithm) -> None:
-    """Makes an algorithm known to this program.
+    """Registers an algorithm by name, for the current process.
 
     Args:
-        algorithm: With a name of its own.
+        algorithm: An `Algorithm` whose name is not yet registered.
 
     Raises:
-        UsageError: If the name is taken, or the config has no base that fits.
+        UsageError: If the name is taken, or the config does not derive from a supported base such
+            as `OnPolicyConfig`.
     """
     if ALGORITHMS.get(algorithm.name) not in (None, _YIELDING.get(algorithm.name)):
         raise UsageError(f"an algorithm named {algorithm.name!r} is already registered")

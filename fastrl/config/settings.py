@@ -63,9 +63,9 @@ def setting(default: T, help: str, **bounds: Any) -> T:
     """Declares a field of a config, which becomes a flag, a TOML key and a keyword.
 
     Args:
-        default: Its value unless another is given.
+        default: The default value.
         help: What `--help` says.
-        **bounds: `low`, `high`, or exclusively `above`.
+        **bounds: `low` and `high` are inclusive bounds, and `above` is an exclusive lower bound.
 
     Returns:
         A dataclass field.

@@ -19,13 +19,14 @@ def load_dataset(dataset: str | os.PathLike[str]) -> Dataset:
     """Reads and checks recorded episodes.
 
     Args:
-        dataset: Whatever `dataset=` takes: a Minari folder or id, a run, or an .npz file.
+        dataset: As the `dataset` setting: a Minari folder or id, a run, or an .npz file.
 
     Returns:
         An object with the arrays `obs`, `action`, `reward`, `terminated`, `lengths` and `returns`.
 
     Raises:
-        UsageError: If it is missing or damaged, or holds a value that does not fit its spaces.
+        UsageError: If the dataset is missing or damaged, or holds a value that does not fit its
+            spaces.
     """
     return read_dataset(os.fspath(dataset))
 

@@ -24,18 +24,19 @@ _MOST_PLANS = 32
 def compile_step(step: Callable[..., ResultT]) -> "CompiledStep[ResultT]":
     """Turns a training step of your own into one native call on the CPU.
 
-    Its first call with each kind of arguments runs as it is, so that optimizers can make their
-    state, and the second is recorded. See docs/compiling.md for the rules.
+    For each combination of argument shapes, dtypes and Python values, the first call runs eagerly,
+    so that optimizers can create their state, and the second is recorded. See docs/compiling.md for
+    the rules.
 
     Args:
-        step: Takes tensors or arrays, alone or in lists, tuples and dicts, and may return tensors
-            in the same way.
+        step: A function that takes tensors or arrays, alone or in lists, tuples and dicts, and may
+            return tensors in the same way.
 
     Returns:
         A function that does what `step` does.
 
     Raises:
-        UsageError: If `step` is no function.
+        UsageError: If `step` is not callable.
     """
     if not callable(step):
         raise UsageError(f"compile_step takes a function, not {type(step).__name__}")

@@ -36,11 +36,11 @@ class Episode(_EpisodeFields):
     """A finished episode. It unpacks to its first four attributes.
 
     Attributes:
-        env: Which copy played it.
-        score: Its return.
-        length: In steps.
-        success: None if the env does not say.
-        info: That of its last step, with dots in nested keys.
+        env: The index of the env that played it.
+        score: The episode's return.
+        length: The number of steps.
+        success: Whether it succeeded, or None if the env does not report success.
+        info: The last step's `info`, with nested keys joined by dots.
     """
 
     info: Mapping[str, Any] = MappingProxyType({})

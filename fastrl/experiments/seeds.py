@@ -24,11 +24,12 @@ class Group:
     """The runs of several seeds.
 
     Attributes:
-        path: Their folder.
+        path: The folder that holds the runs.
         summaries: Each seed's summary.json.
-        failures: What went wrong, by seed.
-        eval_returns: By seed, for those that have one.
-        eval_return: Their interquartile mean `iqm`, between `low` and `high`.
+        failures: The error message of each failed seed.
+        eval_returns: The `eval_return` of each seed that has one.
+        eval_return: The interquartile mean `iqm` of `eval_returns`, with its 95% bootstrap interval
+            from `low` to `high`.
     """
 
     path: Path

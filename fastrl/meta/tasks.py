@@ -32,7 +32,7 @@ class Tasks:
         """Draws a task to train on.
 
         Args:
-            rng: All that it may draw from.
+            rng: The NumPy generator. Use no other source of randomness.
 
         Returns:
             The task.
@@ -40,10 +40,10 @@ class Tasks:
         raise NotImplementedError(f"{type(self).__name__} must override sample(rng)")
 
     def sample_held_out(self, rng: np.random.Generator) -> Any:
-        """Draws a task to evaluate on. By default that is another draw of `sample`.
+        """Draws a task to evaluate on. By default it calls `sample`.
 
         Args:
-            rng: All that it may draw from.
+            rng: The NumPy generator. Use no other source of randomness.
 
         Returns:
             The task.
@@ -51,10 +51,10 @@ class Tasks:
         return self.sample(rng)
 
     def make_env(self, task: Any) -> GymEnv:
-        """Poses a task.
+        """Creates the env for a task.
 
         Args:
-            task: One that was drawn.
+            task: A task from `sample` or `sample_held_out`.
 
         Returns:
             A new `gymnasium.Env`.

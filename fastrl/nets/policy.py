@@ -29,14 +29,14 @@ _NO_MEMORY = "this policy has no memory, and so no state; call `actions = policy
 
 @dataclass(frozen=True, kw_only=True)
 class ActionDistribution:
-    """What `Policy.distribution` gives. A single observation's has no axis N.
+    """The result of `Policy.distribution`. For a single observation, the batch axis N is absent.
 
     Attributes:
-        probabilities: [N, values], with several choices side by side as in a mask. None if no
-            action is discrete.
+        probabilities: [N, values], with several discrete actions concatenated as in an action mask.
+            None if no action is discrete.
         mean: [N, *shape], in the env's units, before any clipping to its bounds. None if no action
-            is continuous. The continuous parts of a Dict or Tuple are one flat row.
-        std: The standard deviations, likewise. They are 0 for DDPG and TD3.
+            is continuous. The continuous parts of a Dict or Tuple are flattened into one row.
+        std: The standard deviations, laid out like `mean`. They are 0 for DDPG and TD3.
     """
 
     probabilities: Array | None = None
@@ -48,7 +48,8 @@ class Policy(Placed):
     """Maps observations to actions. `train` and `load_policy` give one.
 
     Attributes:
-        spec: The keys, shapes and history that `act` expects, and the actions that it gives.
+        spec: The observation keys, shapes and history length that `act` expects, and the action
+            space.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class Policy(Placed):
         return self.trunk.memory is not None
 
     def initial_state(self, n: int | None = None) -> Array:
-        """What a policy with memory begins episodes from.
+        """A recurrent policy's state at the start of an episode.
 
         Args:
             n: The number of envs, or None for a single observation.
@@ -93,7 +94,7 @@ class Policy(Placed):
             Zeros, [n, size] or [size].
 
         Raises:
-            UsageError: If the policy has no memory.
+            UsageError: If the policy is not recurrent.
         """
         if self.trunk.memory is None:
             raise UsageError(_NO_MEMORY)
@@ -122,24 +123,24 @@ class Policy(Placed):
         state: Any = None,
         reset: Any = None,
     ) -> Any:
-        """Actions that the environment accepts.
+        """Chooses actions, in the format that the env accepts.
 
         Args:
             obs: A batch of raw observations, or a single one.
-            mask: The legal actions, unless they are in `obs["action_mask"]`.
+            mask: The mask of legal actions, unless it is in `obs["action_mask"]`.
             deterministic: If false, actions are sampled.
-            rng: The generator to sample from.
-            state: With memory, what the last call gave, or `initial_state`.
-            reset: With memory, true for each observation that begins an episode, whose state is set
-                aside.
+            rng: The NumPy generator for sampling.
+            state: If recurrent, the state that the last call returned, or `initial_state()`.
+            reset: If recurrent, true for each observation that begins an episode. Its state is
+                reset to zeros.
 
         Returns:
-            The actions, nested if the space is a Dict or Tuple. With memory, those and the next
-            state.
+            The actions, nested if the space is a Dict or Tuple. A recurrent policy returns
+            `(actions, next_state)`.
 
         Raises:
-            UsageError: If a key, the mask or the state is missing, has another shape, or is not
-                finite.
+            UsageError: If an observation key, the mask or the state is missing, has the wrong
+                shape, or is not finite.
         """
         with full_precision(self.place.device.type):
             batch, single, recall = self._checked(obs, mask, state, reset)
@@ -155,13 +156,14 @@ class Policy(Placed):
     def distribution(
         self, obs: Any, *, mask: Any = None, state: Any = None, reset: Any = None
     ) -> ActionDistribution:
-        """What `act` draws from when it samples. Noisy layers go without their noise.
+        """The action distribution that `act` samples from. Noisy layers run without noise.
 
         Args:
-            obs: As for `act`, like the others.
-            mask: The legal actions.
-            state: With memory, the state before this observation. `act` gives the next.
-            reset: With memory, true for each observation that begins an episode.
+            obs: A batch of raw observations, or a single one.
+            mask: The mask of legal actions, as for `act`.
+            state: If recurrent, the state before this observation. Only `act` returns the next
+                state.
+            reset: If recurrent, true for each observation that begins an episode.
 
         Returns:
             Probabilities for discrete actions, and means and standard deviations for continuous.

@@ -29,9 +29,10 @@ class Optimizer:
     """Adam, AdamW, RMSprop or SGD as in `torch.optim`, after clipping the gradient's norm.
 
     Args:
-        parameters: They become views of one vector, so move them to their device first.
-        config: Such as the run's `config.main_optimizer`.
-        place: `setup.place`.
+        parameters: The parameters to train. They become views of one flat vector, so move them to
+            their device first.
+        config: The optimizer settings, such as the run's `config.main_optimizer`.
+        place: The device placement, `setup.place`.
     """
 
     saved = ("_mean", "_square", "_mean_weight", "_square_weight", "adapted_lr")
@@ -98,7 +99,7 @@ class Optimizer:
         """Sets the learning rate by the config's schedule.
 
         Args:
-            progress: The share of the run that is done.
+            progress: The fraction of the run completed, from 0 to 1.
         """
         if self.config.schedule not in ("constant", "adaptive"):
             self.knobs.set("lr", self.config.lr_at(progress))
@@ -146,8 +147,8 @@ def minimize(loss: Tensor, *optimizers: Optimizer) -> Tensor:
     """One backward pass, then a step of each optimizer.
 
     Args:
-        loss: One number.
-        *optimizers: Only their parameters get a gradient.
+        loss: A scalar tensor.
+        *optimizers: The `Optimizer`s to step. Only their parameters get a gradient.
 
     Returns:
         The whole gradient's norm, before clipping.
@@ -159,18 +160,18 @@ def minimize(loss: Tensor, *optimizers: Optimizer) -> Tensor:
 
 
 class Target(Generic[ModuleT]):
-    """A copy of a network that trails it.
+    """A target network: a copy that slowly tracks a source network.
 
-    These are not copied, so they always equal the source's: `shared`, frozen weights, and modules
-    that the source uses but does not own, such as the `inputs` of critics.
+    These parts are shared with the source, not copied: `shared`, frozen weights, and modules that
+    the source uses but does not own, such as the `inputs` of critics.
 
     Args:
-        source: The network.
-        optimizer: The one that holds its weights.
-        shared: A part of it, such as a policy's `inputs`.
+        source: The online network.
+        optimizer: The `Optimizer` that holds the source's weights.
+        shared: A submodule to share with the source, such as a policy's `inputs`.
 
     Attributes:
-        network: The copy.
+        network: The target network.
     """
 
     saved = ("weights", "statistics")
@@ -190,10 +191,10 @@ class Target(Generic[ModuleT]):
         self.statistics = [own for own, _ in self._buffers]
 
     def follow(self, tau: Tensor) -> None:
-        """Moves towards the source, and copies its batch statistics.
+        """Polyak-averages the weights towards the source's, and copies its batch norm statistics.
 
         Args:
-            tau: The share of the way.
+            tau: The interpolation factor. 1 copies the source.
         """
         self.weights.lerp_(self._source_weights, tau)
         for own, theirs in self._buffers:

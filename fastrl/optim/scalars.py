@@ -10,11 +10,11 @@ from fastrl.saved import SavedKey
 
 
 class Knobs:
-    """Hyperparameters: `knobs.clip` is a tensor inside an update, and `set` turns it outside.
+    """Mutable hyperparameters. An update reads one as a tensor, such as `knobs.clip`.
 
     Args:
-        place: `setup.place`.
-        **values: Their names and first values.
+        place: The device placement, `setup.place`.
+        **values: The hyperparameters' names and initial values.
     """
 
     saved = (SavedKey("values", attribute="_values", optional=True),)
@@ -34,10 +34,10 @@ class Knobs:
         return float(self._array[self._index[name]])
 
     def set(self, name: str, value: float) -> None:
-        """Changes one, without compiling again.
+        """Changes a hyperparameter without recompiling. Call it outside the update.
 
         Args:
-            name, value: Which, and to what.
+            name, value: The hyperparameter's name and new value.
 
         Raises:
             KeyError: If there is no such knob.
@@ -57,11 +57,11 @@ class Knobs:
 
 
 class Meter:
-    """Sums of scalars that an update adds to and Python reads when it needs them.
+    """Accumulates scalar metrics inside a compiled update, for Python to read later.
 
     Args:
-        *names: Of the scalars.
-        place: `setup.place`.
+        *names: The metrics' names.
+        place: The device placement, `setup.place`.
     """
 
     saved = ("sums",)
@@ -76,10 +76,10 @@ class Meter:
             place.deferred_checks.append(lambda: self._require_finite(self._read()))
 
     def add(self, **values: Tensor) -> None:
-        """Adds to each sum. Call it within the step.
+        """Adds a value to each metric's sum. Call it inside the gradient step.
 
         Args:
-            **values: One number for each name.
+            **values: A scalar tensor for each metric.
         """
         row = torch.stack([values[name].detach() for name in self._names])
         self.sums.add_(torch.cat([row, torch.ones(1, device=row.device)]))
@@ -89,16 +89,16 @@ class Meter:
         return self._read()[self._names.index(name)]
 
     def require_finite(self) -> None:
-        """Checks the sums. A GPU's are checked before the next row is logged instead.
+        """Checks that the sums are finite. On a GPU, the check waits until metrics are next logged.
 
         Raises:
-            FloatingPointError: If one is not finite, which ends the run.
+            FloatingPointError: If a sum is not finite, which ends the run.
         """
         if self._shared is not None:
             self._require_finite(self._shared.tolist())
 
     def pop_means(self) -> dict[str, float]:
-        """Reads the sums, and starts them again.
+        """Returns the metrics' means, and resets their sums.
 
         Returns:
             The means since the last call, by name. It is empty if no step has run.

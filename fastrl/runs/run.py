@@ -16,16 +16,17 @@ from fastrl.spec import Array, Observations
 
 @dataclass(kw_only=True)
 class Run:
-    """A run, while it trains and afterwards. It can stand for its folder's path.
+    """A training run, in progress or finished. It can be used as the path of its folder.
 
     Attributes:
         path: Its folder.
-        algo, env, preset: Their names.
+        algo, env, preset: The names of the algorithm, env and preset.
         config: All its settings.
-        policy: The latest.
-        steps, env_steps, gradient_steps: So far.
-        summary: As summary.json, once it has ended.
-        stopped_by: Why it ends early, if it does.
+        policy: The current policy.
+        steps, env_steps, gradient_steps: Counts so far. `steps` counts env steps, or gradient steps
+            on a dataset.
+        summary: The contents of summary.json, once the run has ended.
+        stopped_by: The reason for an early stop, or None.
     """
 
     path: Path
@@ -57,19 +58,19 @@ class Run:
         """Ends training after the current update. The run is still saved and evaluated.
 
         Args:
-            reason: Becomes `stopped_by`.
+            reason: Stored in `stopped_by`.
         """
         self.stopped_by = self.stopped_by or reason
 
     def log(self, name: str, value: float) -> None:
-        """The next row of metrics gets the mean of all that was logged under this name.
+        """Logs a custom metric. The next row of metrics holds the mean of the values logged.
 
         Args:
-            name: The column.
-            value: One number.
+            name: The metric's name.
+            value: A scalar.
 
         Raises:
-            UsageError: If they are not text and a number.
+            UsageError: If `name` is not a string, or `value` is not a scalar.
         """
         number = value.item() if getattr(value, "shape", None) == () else value  # type: ignore[attr-defined]
         if not isinstance(name, str) or not isinstance(number, numbers.Real):
@@ -81,11 +82,11 @@ class Run:
         """Calls a method of each training env. A resumed run repeats the calls.
 
         Args:
-            method: Its name. An attribute is read.
-            *arguments: Each env gets its own copy.
+            method: The method's name. Naming an attribute reads its value.
+            *arguments: The method's arguments. Each env gets its own copy.
 
         Returns:
-            What each returns. A batched env that is one object is called once.
+            A list of each env's result. A batched env that is a single object is called once.
 
         Raises:
             UsageError: If the run has ended, or the envs have no such method.
@@ -103,14 +104,14 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class TransitionBatch:
-    """A real transition of each of `env_ids`, in copies that are yours to keep.
+    """One transition for each env in `env_ids`. The arrays are copies, so you may keep them.
 
     Attributes:
-        env_ids: Whose each row is.
-        obs, next_obs: As `Policy.act` takes them.
-        action: As the envs got them.
-        reward, terminated, truncated: As the envs gave them.
-        info: An array for each key.
+        env_ids: The index of the env that each row came from.
+        obs, next_obs: Observations, in the format that `Policy.act` takes.
+        action: The actions sent to the envs.
+        reward, terminated, truncated: As returned by the envs.
+        info: An array for each `info` key.
     """
 
     env_ids: Array
@@ -124,73 +125,73 @@ class TransitionBatch:
 
 
 class Callback:
-    """Override any of these to watch a run, add to it with `run.log`, or end it with `run.stop`.
+    """Training hooks. Override any to watch a run, log with `run.log`, or stop with `run.stop`.
 
-    All are called in the thread that trains. One that is not overridden costs nothing.
+    All hooks run in the training thread. A hook that is not overridden costs nothing.
     """
 
     def on_start(self, run: Run) -> None:
-        """The update is compiled, any checkpoint is loaded, and no new step has been taken.
+        """Called before the first new step, with the update compiled and any checkpoint loaded.
 
         Args:
-            run: The run so far.
+            run: The `Run` in progress.
         """
 
     def on_transitions(self, run: Run, batch: TransitionBatch) -> None:
         """The training environments have stepped.
 
         Args:
-            run: The run so far.
-            batch: The step, without reset rows.
+            run: The `Run` in progress.
+            batch: The step's `TransitionBatch`. Envs that only reset on this step are left out.
         """
 
     def on_episode(self, run: Run, episode: Episode) -> None:
         """A training episode has ended.
 
         Args:
-            run: The run so far.
-            episode: With the `info` of its last step.
+            run: The `Run` in progress.
+            episode: The `Episode`, with the `info` of its last step.
         """
 
     def on_update(self, run: Run) -> None:
-        """The learner has taken the gradient steps of a rollout or a burst.
+        """Called after the gradient steps on a rollout, or a burst of off-policy gradient steps.
 
         Args:
-            run: The run so far.
+            run: The `Run` in progress.
         """
 
     def on_log(self, run: Run, metrics: dict[str, float]) -> None:
-        """A row is about to be logged. Entries added to `metrics` are logged with it.
+        """A row of metrics is about to be logged. Entries added to `metrics` are logged with it.
 
         Args:
-            run: The run so far.
-            metrics: The row, by column.
+            run: The `Run` in progress.
+            metrics: The row's values, by metric name.
         """
 
     def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
         """A periodic evaluation has finished.
 
         Args:
-            run: The run so far.
-            evaluation: Its episodes.
+            run: The `Run` in progress.
+            evaluation: The resulting `Evaluation`.
         """
 
     def on_end(self, run: Run) -> None:
         """Training is over, and `run.summary` is written.
 
         Args:
-            run: The run so far.
+            run: The `Run` in progress.
         """
 
     def on_replay(self, steps: int, total: int) -> None:
-        """Before a resumed run starts, this many of its logged steps have been played again.
+        """Reports progress while a resumed run replays its logged actions to restore the envs.
 
         Args:
-            steps, total: Those that are done, and all of them.
+            steps, total: The steps replayed so far, and the number to replay.
         """
 
     def close(self) -> None:
-        """The last call, also when the run fails or is interrupted."""
+        """Called last, even if the run fails or is interrupted."""
 
 
 def overriding(callbacks: Iterable[Callback], method: str) -> list[Callable[..., None]]:

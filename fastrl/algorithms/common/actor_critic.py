@@ -41,15 +41,16 @@ def lone_policy(config: RunConfig, setup: Setup, log_std: float, **options: Any)
 
 
 class ActorCritic(nn.Module):
-    """A stochastic policy beside a state-value network.
+    """A stochastic policy and a state-value network.
 
     Args:
         config: An `OnPolicyConfig`.
-        setup: The learner's.
+        setup: The learner's `Setup`.
 
     Attributes:
         policy: The actor.
-        optimizers: One, or the actor's and the critic's. A shared trunk belongs to the actor's.
+        optimizers: One joint optimizer, or the actor's and the critic's. The actor's optimizer
+            trains a shared trunk.
     """
 
     saved = ("optimizers",)
@@ -78,7 +79,7 @@ class ActorCritic(nn.Module):
         self.optimizers = [Optimizer(group, settings, place) for group, settings in pairs]
 
     def forward(self, obs: Tensors) -> tuple[Density, Tensor]:
-        """Runs both networks. It is what calling the module does.
+        """Runs the actor and the critic. Calling the module does the same.
 
         Args:
             obs: Raw observations.
@@ -102,15 +103,15 @@ class ActorCritic(nn.Module):
             obs: Raw observations.
 
         Returns:
-            [B].
+            The state values, [B].
         """
         return self.critic.first(self.critic.inputs(obs))
 
     def follow_schedules(self, progress: float) -> None:
-        """Sets the optimizers' learning rates.
+        """Sets the optimizers' learning rates from their schedules.
 
         Args:
-            progress: The share of the run that is done.
+            progress: The fraction of the run completed, from 0 to 1.
         """
         for optimizer in self.optimizers:
             optimizer.follow_schedule(progress)

@@ -52,16 +52,16 @@ def estimate_advantages(
 class AdvantageEstimator:
     """Runs the critic over a rollout, and writes advantages and value targets to its samples.
 
-    With memory, each row is valued from the state that was stored with it, so no pass has to go
-    step by step.
+    A recurrent critic evaluates each row from its stored state, so it is never unrolled step by
+    step.
 
     Args:
         config: Gives `gamma`, `normalize_reward` and `normalize_value`.
         network: An `ActorCritic`.
         rollout: A `DeviceRollout`.
         lam: GAE's lambda.
-        use_vtrace: Whether to allow for an older policy having acted.
-        bonus: Gives [B] more reward for the observations.
+        use_vtrace: Whether to use V-trace, which corrects for actions taken by an older policy.
+        bonus: A function from observations to a reward bonus, [B].
     """
 
     saved = ("_scale_reward", "_returns")
@@ -110,10 +110,10 @@ class AdvantageEstimator:
         self._mean, self._scale = map(place.operand, (self._returns.mean, self._returns.scale))
 
     def refresh(self, last_obs: Observations) -> None:
-        """Takes in a full rollout.
+        """Computes the values, advantages and targets, once the rollout is full.
 
         Args:
-            last_obs: What its last step led to.
+            last_obs: The observations after the rollout's last step, for bootstrapping.
         """
         config, steps = self._config, self._rollout.by_time
         self._rollout.send()

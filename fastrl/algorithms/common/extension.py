@@ -32,15 +32,15 @@ EXTENSION = SavedKey("extension", optional=True)
 
 
 class Extensible:
-    """The base of the built-in learners that a subclass can add to, by any of these methods.
+    """The base of the extensible built-in learners. Subclass one and override these methods.
 
-    All but `add_networks` are recorded once and then run natively, so a `print` or a Python `if`
-    in them runs only then.
+    All but `add_networks` are traced once and then run natively, so a `print` or a Python `if` in
+    them runs only during tracing.
 
     Attributes:
         config: The run's settings.
         policy: The network that acts.
-        progress: A tensor with the share of the run that is done, from 0 to 1.
+        progress: A tensor with the fraction of the run completed, from 0 to 1.
     """
 
     config: RunConfig
@@ -52,11 +52,11 @@ class Extensible:
         """Makes the subclass's own networks, before the step is compiled.
 
         Each module or parameter that it assigns to `self` goes to the run's device and into its
-        checkpoints. What is not frozen is trained by the extra losses, with the run's optimizer
+        checkpoints. Unfrozen weights are trained by the extra losses, with the run's optimizer
         settings.
 
         Args:
-            setup: Its `make_network` gives a network like the policy's.
+            setup: The run's `Setup`. Its `make_network` builds a network like the policy's.
         """
 
     def extra_loss(self, batch: Any, output: Any) -> Tensor:
@@ -64,10 +64,10 @@ class Extensible:
 
         Args:
             batch: `Samples` in PPO, A2C and PQN, and `Transitions` in the others.
-            output: What the policy gave for `batch.obs`: a distribution, or action values.
+            output: The policy's output for `batch.obs`: a distribution, or action values.
 
         Returns:
-            One number, or one for each row, of which the mean over the real rows is taken.
+            A scalar, or a loss per row, which is averaged over the valid rows.
         """
         raise NotImplementedError
 
@@ -83,15 +83,15 @@ class Extensible:
         raise NotImplementedError
 
     def intrinsic_reward(self, obs: Tensors, action: Tensor, next_obs: Tensors) -> Tensor:
-        """A reward to add to the env's, after that has been rescaled. No return counts it.
+        """A reward added to the env's reward after reward scaling. Reported returns exclude it.
 
-        It is worked out without gradients, once for a rollout, or for each batch from replay.
-        Replay without memory needs `n_step=1` for that.
+        It is computed without gradients, once per rollout or replay batch. Non-recurrent off-policy
+        learners need `n_step=1`.
 
         Args:
             obs: Raw observations, by key.
-            action: [B, width], as learners see them.
-            next_obs: What each step led to. In a rollout that is `obs` again after a termination.
+            action: [B, width]. Discrete actions are indices, and bounded ones are scaled to -1..1.
+            next_obs: The next observations. In a rollout, a terminated step repeats `obs` here.
 
         Returns:
             [B].

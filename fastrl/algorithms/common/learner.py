@@ -60,11 +60,11 @@ class Setup:
     """What a learner gets from its run: the env's spec, networks, a device and a compiler.
 
     Attributes:
-        spec: The env's observations and actions.
+        spec: The env's observation and action spaces.
         rng: The NumPy generator for noise and shuffling.
-        place: Its `adopt(*modules)` moves networks to the run's device, and `feed(array)` gives a
-            `tensor` that takes the array's values at each `send()`.
-        compile: From a step without arguments to one compiled call.
+        place: The device placement. `adopt(*modules)` moves networks to the run's device.
+            `feed(array)` returns an object whose `send()` copies the array into its `tensor`.
+        compile: Compiles a step function that takes no arguments into a single call.
     """
 
     spec: EnvSpec
@@ -82,12 +82,13 @@ class Setup:
         """Makes the network that acts.
 
         Args:
-            config: The run's.
-            head: "categorical", "gaussian", "squashed_gaussian", "deterministic" or "q".
-            **options: Such as `dueling=True` for "q".
+            config: The run's config.
+            head: The output head, such as "categorical", "gaussian", "squashed_gaussian",
+                "deterministic" or "q".
+            **options: Architecture options, such as `dueling=True` for "q".
 
         Returns:
-            A policy. Calling it on raw observations gives a distribution.
+            A policy. Calling it on raw observations gives a distribution, or action values for "q".
 
         Raises:
             UsageError: If a setting of the network does not fit the env.
@@ -130,16 +131,16 @@ class Setup:
     def make_critics(
         self, policy: Policy, count: int, *, with_action: bool, outputs: int = 1
     ) -> Critics:
-        """Makes value networks, which are asked together.
+        """Makes an ensemble of value networks, which are called together.
 
         Args:
-            policy: The learner's.
-            count: How many.
-            with_action: Whether they value actions.
-            outputs: The numbers that each gives for a row.
+            policy: The learner's policy.
+            count: The number of networks.
+            with_action: True for Q(s, a), and false for V(s).
+            outputs: The number of outputs of each network.
 
         Returns:
-            A module. `critics(critics.inputs(obs), action)` is a list with each one's values.
+            A module. `critics(critics.inputs(obs), action)` is a list with each network's values.
         """
         network, actor = self.describe_critic(policy), policy.architecture.actor(policy.spec, None)
         owns_inputs = (network.keys, network.normalize_obs) != (actor.keys, actor.normalize_obs)
@@ -152,13 +153,13 @@ class Setup:
         return Critics(trunks, inputs, owns_inputs=owns_inputs, outputs=outputs)
 
     def make_network(self, policy: Policy, outputs: int) -> nn.Module:
-        """A new network with the policy's keys, normaliser, encoder and widths.
+        """A new network with the policy's observation keys, normaliser, encoder and layer widths.
 
-        It has no memory and no batch norm, so its result follows from the observation alone.
+        It has no recurrence and no batch norm, so its output depends only on the observation.
 
         Args:
-            policy: The learner's.
-            outputs: How many numbers it gives for each row.
+            policy: The learner's policy.
+            outputs: The number of outputs.
 
         Returns:
             A module from raw observations to [B, outputs].

@@ -31,13 +31,14 @@ def standardized(values: Tensor, valid: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Samples:
-    """Rows of a rollout, [B, ...] each. Reset rows stay in place so that shapes are static.
+    """Rollout rows, [B, ...] each. Steps that only reset an env are kept, so shapes are static.
 
     Attributes:
         obs: A dict of raw observations.
-        action: [B, width], as learners see them.
-        valid: False for the rows that are no transition.
-        value, advantage, target: As the `AdvantageEstimator` has left them.
+        action: [B, width]. Discrete actions are indices, and bounded ones are scaled to -1..1.
+        valid: False for rows that are not transitions, such as those reset steps.
+        value, advantage, target: The value estimates, advantages and value targets, written by the
+            `AdvantageEstimator`.
     """
 
     obs: Tensors
@@ -65,24 +66,24 @@ class Samples:
         return replace(taken, obs=Recalled(taken.obs, recall))
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean over the real transitions.
+        """The mean over the `valid` rows.
 
         Args:
             values: [B].
 
         Returns:
-            One number.
+            A scalar.
         """
         return masked_mean(values, self.valid)
 
     def log_ratio(self, distribution: Density) -> Tensor:
-        """Compares each action's probability now with that when it was taken.
+        """The log probability ratio of each action, between the current and the behaviour policy.
 
         Args:
-            distribution: What the policy now gives for `obs`.
+            distribution: The current policy's output for `obs`.
 
         Returns:
-            [B], the log of their ratio.
+            [B], and 0 where `valid` is false.
         """
         change = distribution.log_prob(self.action) - self.extras["log_prob"]
         return torch.where(self.valid, change, 0)
@@ -104,15 +105,15 @@ def cut_into_sequences(horizon: int, num_envs: int, length: int) -> Array:
 
 
 class DeviceRollout:
-    """Tensors that take the rollout's values at each `send`. On the host they share its memory.
+    """A rollout as device tensors, updated by `send`. On the CPU they share its memory.
 
     Args:
-        source: The rollout that the learner was given.
-        place: `setup.place`.
-        sequencing: Only for the built-in learners' memory.
+        source: The `RolloutBuffer` that the learner was given.
+        place: The device placement, `setup.place`.
+        sequencing: Used only by the built-in recurrent learners.
 
     Attributes:
-        samples: All its rows.
+        samples: The whole rollout as `Samples`.
     """
 
     def __init__(
@@ -190,14 +191,14 @@ class DeviceRollout:
 
 
 class RowSampler:
-    """Shuffled passes over a rollout, for a compiled step that reads its `rows` from a tensor.
+    """Shuffles a rollout into minibatches. A compiled step reads their indices from `rows`.
 
-    With memory it shuffles whole sequences.
+    For recurrent networks it shuffles whole sequences.
 
     Args:
         rollout: A `DeviceRollout`.
-        most_rows: In a minibatch.
-        rng, place: Those of the `Setup`.
+        most_rows: The maximum minibatch size.
+        rng, place: `setup.rng` and `setup.place`.
     """
 
     def __init__(
@@ -213,10 +214,10 @@ class RowSampler:
         self.rows = self._feed.tensor
 
     def minibatch(self) -> Samples:
-        """Gathers the present minibatch. Call it within the step.
+        """Gathers the current minibatch. Call it inside the gradient step.
 
         Returns:
-            Its `Samples`.
+            The minibatch as `Samples`.
         """
         if self._rollout.sequencing:
             return self.samples.take_sequences(self.rows, self._length)

@@ -17,17 +17,18 @@ from fastrl.optim import Knobs, Meter
 
 @dataclass(frozen=True, kw_only=True)
 class Transitions:
-    """[B, ...] each, refilled in place before every gradient step.
+    """A replay batch of tensors, [B, ...] each, refilled in place before every gradient step.
 
-    With memory the rows are sequences of single steps, and the observations are `Recalled`.
+    For recurrent networks the rows are sequences of single steps, and the observations are
+    `Recalled` dicts, which also carry the recurrent state.
 
     Attributes:
         obs, next_obs: Dicts of raw observations.
-        action: [B, width], as learners see them.
-        reward: Summed over n steps.
+        action: [B, width]. Discrete actions are indices, and bounded ones are scaled to -1..1.
+        reward: The discounted n-step sum.
         discount: gamma^n, or 0 after a termination.
-        weight: Undoes the bias of prioritized replay.
-        td_error: The learner writes its size here, to become the priority.
+        weight: The importance weight, which corrects the bias of prioritized replay.
+        td_error: The learner writes each absolute TD error here, to become the row's priority.
     """
 
     obs: Tensors
@@ -44,13 +45,13 @@ class Transitions:
     is_learned: Tensor | None = None
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean over the rows that are learned from.
+        """The mean over the rows, without any padding and burn-in steps of sequences.
 
         Args:
             values: [B].
 
         Returns:
-            One number.
+            A scalar.
         """
         if self.is_learned is None:
             return values.mean()
@@ -72,14 +73,14 @@ def td_loss(error: Tensor, weight: Tensor, kind: CriticLoss) -> Tensor:
     """The weighted loss of a TD error.
 
     Args:
-        error, weight: [B] each.
+        error, weight: The TD errors and their importance weights, [B] each.
         kind: "squared" or "huber".
 
     Returns:
         [B].
 
     Raises:
-        ValueError: If their shapes differ.
+        ValueError: If the [B] tensors differ in shape.
     """
     require_same_shape(error=error, weight=weight)
     if kind == "squared":
