@@ -29,6 +29,7 @@ class Transitions:
         discount: gamma^n, or 0 after a termination.
         weight: The importance weight, which corrects the bias of prioritized replay.
         td_error: The learner writes each absolute TD error here, to become the row's priority.
+            Categorical critics write their KL loss instead.
     """
 
     obs: Tensors
