@@ -3,7 +3,9 @@
 import argparse
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import Any
 
 import psutil
@@ -70,10 +72,13 @@ def main() -> None:
 
     print_conditions("torch", "envpool")
     print_speeds(widths, rollout, tiny, {"steps": 15 * rollout, **ppo})
-    print_table(
-        ["Resident MB after", *(f"{length}0%" for length in SHOWN_LENGTHS)],
-        (memory_row(algo, mode, *run) for algo, run in runs.items() for mode in MODES),
-    )
+    # A new process for each, since a run could grow unseen into what an earlier one has freed.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        jobs = ((algo, mode, *run) for algo, run in runs.items() for mode in MODES)
+        print_table(
+            ["Resident MB after", *(f"{length}0%" for length in SHOWN_LENGTHS)],
+            (pool.submit(memory_row, *job).result() for job in jobs),
+        )
 
 
 if __name__ == "__main__":
