@@ -38,8 +38,9 @@ def in_fork(work):
     ours, theirs = context.Pipe()
     child = context.Process(target=lambda: theirs.send(work()))
     child.start()
+    theirs.close()  # So a child that fails gives an EOFError at once, and is not taken to hang.
     try:
-        assert ours.poll(20), "the child hangs, or has failed"
+        assert ours.poll(20), "the child hangs"
         return ours.recv()
     finally:
         child.kill()
@@ -63,6 +64,7 @@ def repeating(work):
         thread.join()
 
 
+@pytest.mark.forks_beside_a_thread
 @pytest.mark.parametrize(
     "work", [lambda b: b.sample(50_000), fill, copy.deepcopy], ids=["sample", "add", "save"]
 )
@@ -77,6 +79,7 @@ def test_a_child_gets_a_whole_buffer_while_a_thread_uses_it(work):
         assert all(in_fork(is_whole) for _ in range(5))
 
 
+@pytest.mark.forks_beside_a_thread
 def test_a_child_gets_a_whole_sum_tree():
     tree, indices = SumTree(100_000), np.arange(100_000)
     values = itertools.cycle([np.ones(100_000), np.full(100_000, 2.0)])
@@ -85,6 +88,7 @@ def test_a_child_gets_a_whole_sum_tree():
         assert {in_fork(lambda: tree.total) for _ in range(5)} <= {100_000, 200_000}
 
 
+@pytest.mark.forks_beside_a_thread
 def test_a_child_can_add_while_a_thread_makes_the_first_add():
     buffer, arrived, may_go_on = ReplayBuffer(ROWS), threading.Event(), threading.Event()
 
