@@ -103,11 +103,15 @@ def test_the_executor_learns_what_eager_torch_does(train, algo, memory):
     torch.testing.assert_close(*(weights_of(run.policy) for run in (eager, native)))
 
 
+# No seed fixes an async run, and at the others' rate a few continuous runs in a hundred end badly.
+GENTLY = {"lr": 0.003, "steps": 12_000}
+
+
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
         ("ppo", {"memory": "lstm"}),
-        ("ppo", {"memory": "gru", "collect": "async", "env_option": {"continuous": True}}),
+        ("ppo", {"memory": "gru", "collect": "async", "env_option": {"continuous": True}} | GENTLY),
         ("a2c", {"memory": "gru", "horizon": 8, "optimizer": "adam"}),
         ("a3c", {"memory": "gru", "horizon": 8, "optimizer": "adam"}),
         ("pqn", {"memory": "gru"}),
